@@ -22,6 +22,7 @@ from tinydpc.columns import (
 )
 from tinydpc.errors import InputError
 from tinydpc.tables import MAX_SAMPLES, Table, key, read_table
+from tinydpc.wild import find_wild
 
 PERIOD_TOLERANCE = 0.02
 REFERENCE_NAMES = ("r", "ref", "reference", "setpoint")
@@ -59,8 +60,12 @@ def read_log(
     values[damaged] = np.nan
     lines = np.array(table.lines)
     incomplete = np.isnan(values).any(axis=1)
-    if incomplete.mean() > 0.5:
-        raise _unreadable(table, int(incomplete.argmax()), "Most lines are like it; correct them.")
+    # So much damage is a format that was misunderstood, and not a few bytes lost.
+    if damaged.sum() > max(3, 0.2 * len(lines)) or incomplete.mean() > 0.5:
+        cure = (
+            f"{incomplete.sum()} of {len(lines)} lines are unusable. Write plain numbers in them."
+        )
+        raise _unreadable(table, int(incomplete.argmax()), cure)
     notes += _note("Damaged or cut-off lines, read as missing samples", lines[damaged])
     notes += _note("Lines with empty cells, read as missing values", lines[incomplete & ~damaged])
 
@@ -103,37 +108,6 @@ def read_reference(path: Path, outputs: Sequence[str], period: float) -> Array:
     _check_length(table, starts[-1], period)
     held = np.searchsorted(starts[~missing], np.arange(starts[-1] + 1), side="right") - 1
     return np.asarray(values[~missing][np.maximum(held, 0)])
-
-
-def find_wild(x: Array) -> NDArray[np.intp]:
-    """Indices of single samples far from both neighbours, in a signal that then goes on as before.
-
-    Far is well beyond the noise nearby, the signal's resolution, and a twentieth of its range.
-    """
-    steps = np.abs(np.diff(x))
-    if len(x) < 10 or not steps.any():
-        return np.empty(0, np.intp)
-    before, middle, after = x[:-2], x[1:-1], x[2:]
-    tame = np.clip(middle, np.minimum(before, after), np.maximum(before, after))
-    span = np.ptp(tame)
-    # The smallest step also protects a binary signal, whose every pulse is one step high.
-    floor = max(0.05 * span, 3 * steps[steps > 0].min())
-    bend = np.abs(middle - (before + after) / 2)
-    noise = np.percentile(bend, 75)
-
-    wild = []
-    for k in np.flatnonzero(np.abs(middle - tame) > floor + 8 * noise):
-        nearby = slice(max(k - 10, 0), k + 11)
-        stands_out = abs(middle[k] - tame[k]) > floor + 8 * np.median(bend[nearby])
-        # A controller's kick at a setpoint change does not return to where it started.
-        returns = abs(after[k] - before[k]) <= 0.02 * span + 4 * max(
-            np.median(steps[nearby]), noise
-        )
-        if stands_out and returns:
-            wild.append(k + 1)
-    # An end has one neighbour, so it could be a real step: only an absurd value counts there.
-    ends = [k for k in (0, len(x) - 1) if 0 < 10 * span < abs(x[k] - np.median(tame))]
-    return np.array(sorted(wild + ends), np.intp)
 
 
 def _signal_columns(
@@ -206,18 +180,20 @@ def _on_grid(
         ticks /= 1000
         notes.append("The time column has no unit. Only milliseconds fit the period.")
     steps = np.diff(ticks)
-    _check_period(table, steps, period)
+    # Stamps that keep to the grid have phases that add up; stamps that drift across it cancel.
+    phasor = np.exp(2j * np.pi * ticks).mean()
+    keeps_to_grid = abs(phasor) > 0.3
+    _check_period(table, steps, period, keeps_to_grid)
     _check_length(table, ticks[-1], period)
 
     # The first stamp has jitter like any other, so the grid takes the mean phase of them all.
-    phase = np.angle(np.exp(2j * np.pi * ticks).mean()) / (2 * np.pi)
-    slots = np.rint(ticks - phase).astype(int)
+    slots = np.rint(ticks - np.angle(phasor) / (2 * np.pi)).astype(int)
     slots -= slots[0]
     grid = np.full((slots[-1] + 1, values.shape[1]), np.nan)
     grid[slots] = values
     # A slow clock passes over a grid point now and then, with no sample lost.
     jumps = np.diff(slots)
-    slipped = (jumps == 2) & (steps < 1.5)
+    slipped = (jumps == 2) & (steps < 1.5) & (not keeps_to_grid)
     grid[slots[:-1][slipped] + 1] = values[:-1][slipped]
 
     lines = np.array(table.lines)[rows[1:]]
@@ -228,14 +204,14 @@ def _on_grid(
     return grid, notes
 
 
-def _check_period(table: Table, steps: Array, period: float) -> None:
+def _check_period(table: Table, steps: Array, period: float, keeps_to_grid: bool) -> None:
     """`steps` are the intervals between time stamps, in periods."""
     usual = float(np.median(steps))
     if abs(usual - 1) < 0.25:
-        # Jitter cancels in a sum, apart from that of the two ends.
+        # The mean is a finer measure than the median, once the long gaps are left out.
         short = steps[steps < 2.5]
         count = np.rint(short).sum()
-        if abs(short.sum() - count) <= PERIOD_TOLERANCE * count + 0.5:
+        if keeps_to_grid or abs(short.sum() - count) <= PERIOD_TOLERANCE * count:
             return
         usual = short.sum() / count
     raise InputError(
@@ -263,7 +239,7 @@ def _check_length(table: Table, samples: float, period: float) -> None:
 
 def _unreadable(table: Table, row: int, cure: str) -> InputError:
     cells = " | ".join(table.rows[row])[:80]
-    fault = f'a number is missing in "{cells}"' if cells else f"expected {table.width} column(s)"
+    fault = f'cannot read a sample from "{cells}"' if cells else f"expected {table.width} column(s)"
     return InputError(f"{place(table, row)}: {fault}. {cure}")
 
 

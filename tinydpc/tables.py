@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|[+-]?(nan|inf)", re
 THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
 WORD = re.compile(r'(?:"[^"]*"|[^\s"])+(?:\s+[(\[][^()\[\]]*[)\]])?')  # "y (rad)" is one word
 UNIT = re.compile(r"[(\[]([^()\[\]]*)[)\]]")
+COMMENT = re.compile(r"\s*(%|//|#(?![A-Z/0]+[!?]|N/A))")  # but #DIV/0! is a spreadsheet's cell
 MONITOR_CLOCK = re.compile(r"^\d\d:\d\d:\d\d\.\d{3} -> ")  # the Arduino serial monitor's prefix
 
 
@@ -71,8 +73,8 @@ def number(cell: str, decimal: str) -> float | None:
 def _read_text(path: Path, text: str, known: set[str]) -> Table:
     if text.count("\n") > MAX_SAMPLES:
         raise InputError(f"{path} is over the limit of {MAX_SAMPLES:,} lines. Shorten it.")
-    lines = text.replace("\N{MINUS SIGN}", "-").removesuffix("\n").split("\n")
-    lines = [MONITOR_CLOCK.sub("", line) for line in lines]
+    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+    lines = [MONITOR_CLOCK.sub("", line) for line in text.removesuffix("\n").split("\n")]
     content = [i for i, line in enumerate(lines) if _has_content(line)]
     # An even spread of lines is enough to settle the format.
     sample = [lines[i] for i in content[:: len(content) // 200 + 1]]
@@ -87,7 +89,7 @@ def _read_text(path: Path, text: str, known: set[str]) -> Table:
     header = [] if top is None else _heading(lines[top], delimiter)
     body = [i for i in content if i >= (first if top is None else top + 1)]
     body = [i for i in body if lines[i] != lines[top]] if top is not None else body
-    if header and body and not re.search(r"\d", lines[body[0]]) and body[0] < first:
+    if header and body and _is_units(cells[body[0]]):
         header = _with_units(header, cells[body.pop(0)])
     if not body:
         raise _no_table(path)
@@ -115,7 +117,8 @@ def _no_table(path: Path) -> InputError:
 
 
 def _has_content(line: str) -> bool:
-    return line.lstrip(DELIMITERS + '"') != "" and not line.lstrip().startswith(("#", "%", "//"))
+    # In a table of one column, "" is an empty cell and not a blank row.
+    return line == '""' or (line.lstrip(DELIMITERS + '"') != "" and not COMMENT.match(line))
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -125,7 +128,7 @@ def _split(line: str, delimiter: str) -> list[str]:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     else:
         cells = line.split(delimiter)
-    return [cell.strip(" \t\xa0\"'") for cell in cells]
+    return [cell.strip(" \t\"'") for cell in cells]
 
 
 def _trim(cells: list[str]) -> list[str]:
@@ -191,6 +194,12 @@ def _header_line(
     return next((i for i in reversed(above) if delimiter != " " or len(headings[i]) == width), None)
 
 
+def _is_units(cells: list[str]) -> bool:
+    """A lone word is more likely a damaged sample, unless it is in brackets."""
+    has_number = any(_looks_numeric(cell) or cell[:1].isdigit() for cell in cells)
+    return not has_number and (len(cells) > 1 or bool(UNIT.fullmatch(cells[0])))
+
+
 def _with_units(header: list[str], units: list[str]) -> list[str]:
     """Fold a row of units into the header above it."""
     units = [unit.strip("()[]") for unit in units] + [""] * len(header)
@@ -220,21 +229,26 @@ def _fit_rows(
 
 def _decimal_mark(path: Path, rows: list[list[str]], numbers: list[int], delimiter: str) -> str:
     """The mark that most numbers use, leaving out those such as 1,234 that could use either."""
-    votes: Counter[str] = Counter()
-    doubt = ""
     stride = len(rows) // 1000 + 1
-    for row, line in zip(rows[::stride], numbers[::stride], strict=True):
-        for cell in filter(_looks_numeric, row):
-            marks = [mark for mark in ".," if number(cell, mark) is not None]
-            if len(marks) == 1:
-                votes[marks[0]] += 1
-            elif "," in cell and not doubt:
-                doubt = f"{path}, line {line}: the comma in {cell} may mark decimals or thousands."
-    if votes:
-        return votes.most_common(1)[0][0]
-    if doubt and delimiter != ";":
-        raise InputError(f"{doubt} Write numbers with a decimal point and no other mark.")
-    return "," if doubt else "."
+    sample = zip(rows[::stride], numbers[::stride], strict=True)
+    cells = [(cell, line) for row, line in sample for cell in row if _looks_numeric(cell)]
+    votes: Counter[str] = Counter()
+    for cell, _ in cells:
+        marks = [mark for mark in ".," if number(cell, mark) is not None]
+        votes.update(marks if len(marks) == 1 else [])
+    if not votes and delimiter == ";" and any("," in cell for cell, _ in cells):
+        votes[","] = 1  # semicolons are how spreadsheets make room for decimal commas
+    decimal, other = (",", ".") if votes[","] > votes["."] else (".", ",")
+
+    # The other mark is taken for thousands only if some number shows both, as 1,234.5 does.
+    grouped = [(c, line) for c, line in cells if other in c and number(c, decimal) is not None]
+    if grouped and not any(decimal in cell for cell, _ in grouped):
+        cell, line = grouped[0]
+        raise InputError(
+            f'{path}, line {line}: the "{other}" in {cell} may mark decimals or thousands. '
+            "Use one decimal mark throughout, and none for thousands."
+        )
+    return decimal
 
 
 def _ends_short(rows: list[list[str]]) -> bool:
