@@ -1,0 +1,1 @@
+"""Measurements and baselines. Each runs as `python -m benchmarks.NAME`."""
