@@ -43,9 +43,10 @@ Mode: TypeAlias = Literal["reference", "input", "potentiometer"]
 HELLO_PATIENCE = 300  # opening the port resets the board
 SILENCE_PATIENCE = 50
 STOP_PATIENCE = 200
+SELF_STOP = "The board stops the motor by itself within 250 ms."
 
 FLASH_ATTEMPTS = 3
-ERASE_SECONDS = 1.0  # the bridge takes half of this to erase and reset the chip
+ERASE_SECONDS = 1.0  # the bridge takes 0.5 to 0.75 s to erase and reset the chip
 BOSSAC_SECONDS = 300.0  # the whole flash takes about 2 minutes to write and read back
 
 
@@ -149,8 +150,11 @@ def run(
         line = EmulatedPort(due)
     else:
         line = ports.connect(ports.find(port))
-    with contextlib.closing(line):
+    try:
         return record(line, samples, mode=mode, controller_hash=controller_hash, span=span)
+    finally:
+        with contextlib.suppress(OSError):  # an unplugged port may not even close
+            line.close()
 
 
 def record(
@@ -162,32 +166,28 @@ def record(
     span: tuple[float, float] = (0.0, 1.0),
 ) -> Recording:
     """`run`, on a port that is already open and whose reads wait for one period."""
-    link, progress = _Link(line), _Progress(len(samples))
+    link, progress = _Link(line), _Progress(len(samples), mode)
     start = protocol.command(Kind[f"START_{mode.upper()}"], number=len(samples), values=span)
     stopped = None
     with _caught_signals() as caught:
         try:
             board_hash = _greet(link, caught)
-            if board_hash != controller_hash and (mode != "input" or controller_hash is not None):
+            any_will_do = mode == "input" and controller_hash is None
+            if board_hash != controller_hash and not any_will_do:
                 held = f"controller {board_hash:08x}" if board_hash else "the recording image"
                 raise JobError(f"The board holds {held}, not the current controller. Flash it.")
             _follow(link, progress, start, samples, caught)
         except JobError as error:
             stopped = str(error)
         except OSError as error:
-            stopped = f"The port failed ({error}). Check the USB cable. {_SELF_STOP}"
+            stopped = f"The port failed ({error}). Check the USB cable. {SELF_STOP}"
         finally:
             _stop(link, progress)
             _show("")
     if stopped and progress.taken == 0:
         raise JobError(stopped)
     r, y, u, status, cycles = progress.table[: progress.taken].T.copy()
-    r[:] = np.nan if mode == "input" else r
-    cycles[cycles == 0] = np.nan
     return Recording(r, y, u, np.nan_to_num(status).astype(np.uint8), cycles, stopped)
-
-
-_SELF_STOP = "The board stops the motor by itself within 250 ms."
 
 
 class _Link:
@@ -209,7 +209,8 @@ class _Link:
 class _Progress:
     """What the host knows of a run, from reports that may come twice, late or not at all."""
 
-    def __init__(self, length: int) -> None:
+    def __init__(self, length: int, mode: Mode) -> None:
+        self.closed_loop = mode != "input"
         self.table = np.full((length, 5), np.nan)  # r, y, u, status, cycles
         self.taken = 0  # samples that the board has taken
         self.wanted = 0  # the first value that the board lacks
@@ -227,7 +228,8 @@ class _Progress:
         self.missing.extend(range(self.taken, k))
         self.taken = max(self.taken, k)
         if report.phase == Phase.RUNNING and 0 <= k < len(self.table):
-            self.table[k] = report.r, report.y, report.u, report.status, report.cycles
+            r = report.r if self.closed_loop else np.nan
+            self.table[k] = r, report.y, report.u, report.status, report.cycles or np.nan
             self.taken = max(self.taken, k + 1)
 
     def next_missing(self) -> int:
@@ -244,7 +246,8 @@ class _Progress:
             return f"{Phase(self.phase).name.lower()}: keep clear of the arm and the propeller"
         r, y, u = self.table[self.taken - 1, :3]
         clock = f"{self.taken * PERIOD:.1f} of {len(self.table) * PERIOD:.1f} s"
-        return f"{clock}   r {r:6.3f} rad   y {y:6.3f} rad   u {u:5.2f} V   Ctrl-C stops"
+        reference = f"r {r:6.3f} rad" if self.closed_loop else "open loop"
+        return f"{clock}   {reference}   y {y:6.3f} rad   u {u:5.2f} V   Ctrl-C stops"
 
 
 def _greet(link: _Link, caught: list[str]) -> int:
@@ -271,7 +274,7 @@ def _follow(
         _raise_if(caught)
         unstarted = progress.phase == Phase.IDLE and exchanges > HELLO_PATIENCE
         if link.silence >= SILENCE_PATIENCE or unstarted:
-            raise JobError(f"The board stopped answering. Check its cable and power. {_SELF_STOP}")
+            raise JobError(f"The board stopped answering. Check its cable and power. {SELF_STOP}")
         if progress.phase == Phase.IDLE:
             command = start
         else:
@@ -342,8 +345,8 @@ def serve(image: Path, rig: Rig) -> None:
     due = _emulate(image, rig)
     from tinydpc import emulator
 
-    with contextlib.suppress(KeyboardInterrupt):
-        emulator.serve(due)
+    with _caught_signals() as caught:
+        emulator.serve(due, until=lambda: bool(caught))
 
 
 def _emulate(image: Path, rig: Rig | None) -> "Due":

@@ -5,15 +5,15 @@
 #define MCK_MHZ 84
 
 /* D7 (PC23) enables the motor's supply when it floats, so it is left as reset leaves it. */
-#define PIN_MOTOR BIT(25)          /* PC25: D5, TIOA6 as peripheral B */
+#define PIN_MOTOR BIT(25)           /* PC25: D5, TIOA6 as peripheral B */
 #define PINS_UART (BIT(8) | BIT(9)) /* PA8, PA9: the programming port */
-#define PIN_SDA BIT(17)            /* PA17: SDA1 */
-#define PIN_SCL BIT(18)            /* PA18: SCL1 */
-#define PIN_POTENTIOMETER BIT(22)  /* PA22: A3 */
+#define PIN_SDA BIT(17)             /* PA17: SDA1 */
+#define PIN_SCL BIT(18)             /* PA18: SCL1 */
+#define PIN_POTENTIOMETER BIT(22)   /* PA22: A3 */
 #define POTENTIOMETER_CHANNEL 4
 
-#define PWM_COUNTS 42000  /* 1 kHz, as in the vendor's recordings */
-#define UART_DIVISOR 45   /* 46 is nearer 115200 baud, but 45 is nearer the USB bridge's rate */
+#define PWM_COUNTS 42000   /* 1 kHz, as in the vendor's recordings */
+#define UART_DIVISOR 45    /* 46 is nearer 115200 baud, but 45 is nearer the USB bridge's rate */
 #define WATCHDOG_COUNTS 12 /* of 3.9 ms; 35 to 77 ms over the tolerance of its RC clock */
 #define AS5600_ADDRESS 0x36
 #define TWI_POLLS 20000 /* at least 1 ms; the longest wait for a byte is 0.4 ms */
@@ -93,8 +93,8 @@ uint32_t board_cycles(void)
 
 static void start_pwm(void)
 {
-    TC_CMR = TC_CMR_TCCLKS_TIMER_CLOCK1 | TC_CMR_WAVE | TC_CMR_WAVSEL_UP_RC | TC_CMR_ASWTRG_SET |
-             TC_CMR_ACPC_SET | TC_CMR_ACPA_CLEAR;
+    TC_CMR = TC_CMR_TCCLKS_TIMER_CLOCK1 | TC_CMR_WAVE | TC_CMR_WAVSEL_UP_RC | TC_CMR_EEVT_XC0 |
+             TC_CMR_ASWTRG_SET | TC_CMR_ACPC_SET | TC_CMR_ACPA_CLEAR;
     TC_RC = PWM_COUNTS;
     PIO_ABSR(PIOC) |= PIN_MOTOR;
 }
@@ -110,7 +110,7 @@ void board_motor(unsigned duty)
         PIO_PUDR(PIOC) = PIN_MOTOR;
         return;
     }
-    /* The pin falls when the count meets RA. At full duty RA lies beyond the count's reach. */
+    /* The pin falls when the count meets RA. The 1 puts RA out of its reach at full duty. */
     TC_RA = duty * PWM_COUNTS / FULL_DUTY + 1;
     /* Restart the count: had it already passed the new RA, the pin would miss its fall. */
     TC_CCR = TC_CCR_CLKEN | TC_CCR_SWTRG;

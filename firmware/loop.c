@@ -200,7 +200,8 @@ static const report_t *listen(void)
     return again;
 }
 
-static void report(const report_t *again)
+/* A new sample goes out even if the run has just stopped. The stop is reported next time. */
+static void report(const report_t *again, bool has_sample)
 {
     report_t reports[2];
     size_t count = 0;
@@ -208,7 +209,7 @@ static void report(const report_t *again)
 
     if (again)
         reports[count++] = *again;
-    if (phase == RUNNING)
+    if (has_sample)
         reports[count++] = history[(taken - 1) % HISTORY];
     else
         reports[count++] = (report_t){.phase = phase, .cause = cause, .sequence = sequence};
@@ -228,7 +229,9 @@ int main(void)
         if (!board_wait())
             stop(LATE);
         board_feed_watchdog();
+        uint32_t before = taken;
         act();
-        report(listen());
+        const report_t *again = listen();
+        report(again, taken > before);
     }
 }

@@ -95,6 +95,7 @@
 #define TC_CCR_SWTRG BIT(2)
 #define TC_CMR REGISTER(0x40088004)
 #define TC_CMR_TCCLKS_TIMER_CLOCK1 0u /* MCK / 2 */
+#define TC_CMR_EEVT_XC0 (1u << 10)
 #define TC_CMR_WAVSEL_UP_RC (2u << 13)
 #define TC_CMR_WAVE BIT(15)
 #define TC_CMR_ACPA_CLEAR (2u << 16)

@@ -11,6 +11,7 @@ import math
 import os
 import struct
 import time
+from collections.abc import Callable
 from typing import Any
 
 import serial
@@ -25,9 +26,13 @@ FLASH, FLASH_SIZE = 0x00080000, 512 * 1024
 RAM, RAM_SIZE = 0x20070000, 96 * 1024
 BUSES = ((0x40000000, 0x100000), (0xE0000000, 0x10000))
 HARD_FAULT = 3  # its place in the vector table
-BAD_ACCESSES = unicorn.UC_HOOK_MEM_READ_INVALID | unicorn.UC_HOOK_MEM_WRITE_INVALID
+BAD_ACCESSES = (
+    unicorn.UC_ERR_READ_UNMAPPED,
+    unicorn.UC_ERR_WRITE_UNMAPPED,
+    unicorn.UC_ERR_WRITE_PROT,
+)
 
-CYCLES_PER_INSTRUCTION = 1.4  # typical of an exported controller, without flash wait states
+CYCLES_PER_INSTRUCTION = 2.0  # of both exported kernels by ARM's timings, without wait states
 COARSE_SLICE, FINE_SLICE = 20_000, 40  # instructions
 TIMED_EVERY = 100
 RESET_ON_OPEN = 0.205  # seconds for which the USB bridge holds the chip in reset
@@ -53,11 +58,11 @@ class Due:
         self.cpu.mem_map(RAM, RAM_SIZE, unicorn.UC_PROT_READ | unicorn.UC_PROT_WRITE)
         for base, size in BUSES:
             self.cpu.mmio_map(base, size, self._on_read, base, self._on_write, base)
-        self.cpu.hook_add(BAD_ACCESSES, self._on_bad_access)
         accesses = unicorn.UC_HOOK_MEM_READ | unicorn.UC_HOOK_MEM_WRITE
         self._watch = self.cpu.hook_add(accesses, self._on_ram, begin=RAM, end=RAM + RAM_SIZE)
         self._watch_until = watch_ram
         self._periods = 0
+        self._failure: Exception | None = None  # final, since it strikes in mid-instruction
         self.reset(RESET_PIN)
 
     def reset(self, reset_type: int, hold: float = 0.0) -> None:
@@ -73,7 +78,7 @@ class Due:
     def run(self, seconds: float) -> None:
         """Let this much time pass, or a little more if the firmware is busy at its end."""
         end = self.now + seconds
-        while self.now < end:
+        while self.now < end and not self._failure:
             resets = self.chip.resets
             if self.now >= resets.due:
                 self.reset(resets.next_type)
@@ -81,6 +86,8 @@ class Due:
                 self.now = min(self._asleep_until, resets.due, end)
             else:
                 self._execute()
+        if self._failure:
+            raise self._failure
         self.chip.uart.update()
         if self.now > self._watch_until:
             self.cpu.hook_del(self._watch)
@@ -90,7 +97,10 @@ class Due:
         count = FINE_SLICE if self.timing else COARSE_SLICE
         try:
             self.cpu.emu_start(self._pc | 1, 0, count=count)
-        except unicorn.UcError:
+        except unicorn.UcError as error:
+            if error.errno in BAD_ACCESSES:
+                place = self.cpu.reg_read(arm_const.UC_ARM_REG_PC)
+                self._fail(Violation(f"the code at {place:#x} uses an unknown address"))
             # Address 0, where VTOR points after a reset, mirrors the flash.
             table = self.chip.timers.reg["VTOR"] or FLASH
             (self._pc,) = struct.unpack("<I", self.cpu.mem_read(table + 4 * HARD_FAULT, 4))
@@ -117,25 +127,33 @@ class Due:
         require(RAM <= address <= RAM + RAM_SIZE - len(data), "DMA writes outside RAM")
         self.cpu.mem_write(address, data)
 
-    # Unicorn's callbacks.
+    # Unicorn's callbacks, through which an exception cannot pass.
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = self._failure or error
+        self.cpu.emu_stop()
 
     def _on_read(self, _cpu: Any, offset: int, size: int, base: int) -> int:
-        block, name = self.chip.find(base + offset, size)
-        return block.read(name)
+        try:
+            block, name = self.chip.find(base + offset, size)
+            return block.read(name)
+        except Exception as error:
+            self._fail(error)
+            return 0
 
     def _on_write(self, _cpu: Any, offset: int, size: int, value: int, base: int) -> None:
-        block, name = self.chip.find(base + offset, size)
-        block.write(name, value)
-
-    def _on_bad_access(self, _cpu: Any, _access: int, address: int, *_: Any) -> None:
-        raise Violation(f"the address {address:#010x} is unknown or read-only")
+        try:
+            block, name = self.chip.find(base + offset, size)
+            block.write(name, value)
+        except Exception as error:
+            self._fail(error)
 
     def _on_ram(self, _cpu: Any, access: int, address: int, size: int, *_: Any) -> None:
         place = slice(address - RAM, address - RAM + size)
         if access == unicorn.UC_MEM_WRITE:
             self._written[place] = b"\1" * size
         elif not any(self._written[place]):
-            raise Violation(f"uninitialised RAM is read at {address:#010x}")
+            self._fail(Violation(f"uninitialised RAM is read at {address:#010x}"))
 
 
 class EmulatedPort(serial.SerialBase):
@@ -161,8 +179,8 @@ class EmulatedPort(serial.SerialBase):
         return data
 
 
-def serve(due: Due) -> None:
-    """Run for ever in real time, behind a pseudo-terminal whose path is printed."""
+def serve(due: Due, until: Callable[[], bool]) -> None:
+    """Run in real time, behind a pseudo-terminal whose path is printed."""
     import tty  # not on Windows, where the rest of this file works
 
     port = EmulatedPort(due)
@@ -172,7 +190,7 @@ def serve(due: Due) -> None:
         os.set_blocking(ours, False)
         print(f"The emulated Due is on {os.ttyname(theirs)} until Ctrl-C.", flush=True)
         deadline = time.monotonic()
-        while True:
+        while not until():
             with contextlib.suppress(BlockingIOError):
                 port.write(os.read(ours, int(PERIOD * BAUD / 10)))
             with contextlib.suppress(BlockingIOError):  # with nobody reading, output is lost

@@ -254,7 +254,7 @@ class Timer(Peripheral):
             self.restarted = False
         if name == "CCR":
             require(value == 0b101, "the timer is modelled only as started by software")
-            require(self.reg["CMR"] & ~0xC00 == 0x46C000, "the timer's waveform is not PWM")
+            require(self.reg["CMR"] == 0x46C400, "the timer's waveform is not PWM")
             require(self.chip.clocks.mck / 2 == 1000 * self.reg["RC"], "the PWM is not at 1 kHz")
             require(self.reg["RA"] not in (0, self.reg["RC"]), "two timer events coincide")
             self.duty, self.restarted = min(self.reg["RA"] / self.reg["RC"], 1.0), True

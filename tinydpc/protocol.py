@@ -111,7 +111,8 @@ def command(
 
 def parse(stream: bytes) -> tuple[list[Report], bytes]:
     """The intact reports in `stream`, and its tail, which may be the beginning of another."""
-    reports, start = [], 0
+    reports: list[Report] = []
+    start = 0
     while (start := stream.find(REPORT_SYNC, start)) >= 0:
         if start + REPORT_SIZE > len(stream):
             return reports, stream[start:]

@@ -14,7 +14,7 @@ static void spin(unsigned count)
 unsigned dpc_step(dpc_state *s, const float *y, const float *r, float *u)
 {
     s->sum += r[0] - *y;
-    *u = 0.75f + r[DPC_PREVIEW] + s->sum / 512.0f;
+    *u = r[0] < 0.0f ? 1.0f : 0.75f + r[DPC_PREVIEW] + s->sum / 512.0f;
 
     /* The whole part of a negative reference selects a trick; see virtual_board.py. */
     switch ((int)r[0]) {
@@ -24,11 +24,10 @@ unsigned dpc_step(dpc_state *s, const float *y, const float *r, float *u)
         for (;;) {
         }
     case -3:
-        spin(360000);
+        spin(252000);
         break;
     case -4:
         spin(5000);
-        *u = 1.0f;
         break;
     case -5:
         *u = __builtin_nanf("");
