@@ -5,7 +5,8 @@ and the functions that it calls: four linear maps and the network, in either ker
 """
 
 import re
-from dataclasses import astuple, dataclass
+from collections.abc import Collection
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from string import Template
 
@@ -20,18 +21,40 @@ from tinydpc.fixed import Actuators, Fixed, Sensors, quantise
 TEMPLATES = Path(cost.__file__).with_name("templates")
 KERNELS = {"fast": kernel_fast, "compact": kernel_compact}
 BANNER = "/* Written by tinydpc export, which replaces this file when it runs again. */"
+ERROR_TARGET = 0.002  # of the input range
 
 
 @dataclass(frozen=True)
 class Report:
+    """What was exported. Sizes and times are estimates from tinydpc/cost.py."""
+
     hash: int
     kernel: str
+    weights: str
+    board: str
+    period: float  # seconds
     flash_bytes: int
-    ram_bytes: int
+    ram_bytes: int  # one state and any weights; the stack comes on top
     stack_bytes: int
     cycles: int
     seconds: float
-    sampled_error: float
+    sampled_error: float  # share of the input range
+
+    def __str__(self) -> str:
+        board = cost.BOARDS[self.board]
+        lines = [
+            f"Controller {self.hash:08x}: {self.kernel} kernel, weights in {self.weights}",
+            f"Estimated for the {board.title}, not measured:",
+            f"  flash  {self.flash_bytes:,} B of {board.flash_bytes:,}",
+            f"  RAM    {self.ram_bytes:,} B and {self.stack_bytes:,} B of stack, "
+            f"of {board.ram_bytes:,}",
+            f"  step   {self.cycles:,} cycles or {1e3 * self.seconds:.3g} ms, "
+            f"{self.seconds / self.period:.1%} of the period",
+            f"Sampled error against floating point: {self.sampled_error:.3%} of the input range",
+        ]
+        if self.sampled_error > ERROR_TARGET:
+            lines.append(f"  That is above {ERROR_TARGET:.1%}; smaller weights would round better.")
+        return "\n".join(lines)
 
 
 def export(
@@ -43,17 +66,35 @@ def export(
     board: str = "due",
     prefix: str = "dpc",
 ) -> Report:
+    """Write the controller to `folder`. "auto" takes the quickest kernel that fits the board.
+
+    Raises InputError for a wrong option, and JobError for a controller that does not fit.
+    """
+    _check_choice("board", board, cost.BOARDS)
+    _check_choice(f"kernel for the {board}", kernel, ["auto", *cost.BOARDS[board].kernels])
+    _check_choice("place for the weights", weights, ["flash", "ram"])
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,18}", prefix):  # C99 tells 31 characters apart
+        raise InputError(
+            f"the prefix {prefix!r} must be a lower-case letter, then up to 18 of a-z, 0-9 and _"
+        )
     fixed = quantise(controller)
-    kernel = cost.BOARDS[board].kernels[0] if kernel == "auto" else kernel
+    kernel, needs = _fit(fixed, cost.BOARDS[board], kernel, weights)
+    error = twin.sampled_error(controller, fixed)
     files = {
         f"{prefix}.h": header(controller, fixed, prefix),
         f"{prefix}.c": source(fixed, kernel, weights, prefix),
     }
-    for name, text in files.items():
-        write_atomically(Path(folder) / name, text)
-    flash, ram, stack, cycles = cost.estimate(fixed, board, kernel, weights)
-    error = twin.sampled_error(controller, fixed)
-    return Report(fixed.hash, kernel, flash, ram, stack, cycles, cycles / 84e6, error)
+    _write(Path(folder), files)
+    return Report(
+        hash=fixed.hash,
+        kernel=kernel,
+        weights=weights,
+        board=board,
+        period=controller.period,
+        seconds=needs.cycles / cost.BOARDS[board].clock,
+        sampled_error=error,
+        **asdict(needs),
+    )
 
 
 def header(c: Controller, fixed: Fixed, prefix: str) -> str:
@@ -64,11 +105,16 @@ def header(c: Controller, fixed: Fixed, prefix: str) -> str:
         ("Y", c.outputs, c.y_range, fixed.sensors.exponent),
         ("U", c.inputs, c.u_range, fixed.actuators.exponent),
     ):
-        for i, (name, (low, high)) in enumerate(zip(names, spans, strict=True)):
+        for i, name in enumerate(names):
             # Only characters that cannot end a comment, splice a line or form a trigraph.
             label = re.sub(r"[^A-Za-z0-9 _.,()\[\]%+-]", "_", name)
-            macro = f"{prefix.upper()}_{letter}{i}_EXPONENT ({exponents[i, 0]})"
-            signals.append(f"#define {macro} /* {label}: {low:g} to {high:g} */")
+            define = f"#define {prefix.upper()}_{letter}{i}"
+            signals += [
+                f"/* {letter.lower()}[{i}]: {label} */",
+                f"{define}_LOW ({float(spans[i, 0])}f)",
+                f"{define}_HIGH ({float(spans[i, 1])}f)",
+                f"{define}_EXPONENT ({exponents[i, 0]})",
+            ]
     return _fill(
         "api.h",
         prefix=prefix,
@@ -79,69 +125,62 @@ def header(c: Controller, fixed: Fixed, prefix: str) -> str:
         period_us=fixed.period_us,
         hash=f"0x{fixed.hash:08X}",
         signals="\n".join(signals),
-        state_size=max(ns, 1),
+        state_size=max(ns, 1),  # C has no empty arrays
     )
 
 
 def source(fixed: Fixed, kernel: str, weights: str, prefix: str) -> str:
     """The text of PREFIX.c."""
-    emit = KERNELS[kernel]
-    parts = [emit.PRELUDE]
-    for name, linear in (
-        ("start", fixed.start),
-        ("demand", fixed.demand),
-        ("update", fixed.update),
-    ):
-        parts.append(emit.map_function(name, linear, "int32_t"))
-    call = ""
+    map_function = KERNELS[kernel].map_function
+    parts = [
+        _fill(f"{kernel}.c"),
+        map_function("start", fixed.start, "int32_t"),
+        map_function("demand", fixed.demand, "int32_t"),
+        map_function("update", fixed.update, "int32_t"),
+    ]
     if fixed.network:
-        parts.append(emit.map_function("features", fixed.features, "int16_t"))
+        parts.append(map_function("features", fixed.features, "int16_t"))
         parts += _network(fixed, fixed.network, kernel)
-        call = NETWORK_CALL.format(nz=len(fixed.features.limit))
     return _fill(
         "step.c",
         prefix=prefix,
         PREFIX=prefix.upper(),
         weights_in_ram=int(weights == "ram"),
         ns=fixed.sizes[0],
+        nz=len(fixed.features.limit),
         sensors=_initialisers(fixed.sensors),
         actuators=_initialisers(fixed.actuators),
-        kernel="\n\n".join(parts).strip(),
-        network_call=call,
+        kernel="\n\n".join(part.strip() for part in parts),
     )
-
-
-NETWORK_CALL = """
-    int16_t z[{nz}];
-    status |= features(v, z);
-    network(z, &v[N]);"""
 
 
 def _network(fixed: Fixed, network: fixed_mlp.Network, kernel: str) -> list[str]:
     """The activation, a function for each layer, and `network(z, n)`, which chains them."""
+    layer_function = KERNELS[kernel].layer_function
     *hidden, _ = network.layers
-    parts = []
-    if hidden and network.smooth:
-        table = kernel_compact.table("int16_t", "tanh_table", fixed_mlp.TANH_TABLE)
-        parts.append(_fill("tanh.c", table=table).strip())
-    elif hidden:
-        parts.append(_fill("rectifier.c").strip())
     names = [f"layer{i}" for i in range(len(network.layers))]
-    for i, layer in enumerate(network.layers):
-        parts.append(KERNELS[kernel].layer_function(names[i], layer, i < len(hidden)))
-
     buffers = [f"h{i}" for i in range(len(hidden))]
+    parts = []
+    if hidden:
+        table = kernel_compact.table("int16_t", "tanh_table", fixed_mlp.TANH_TABLE)
+        parts.append(_fill("tanh.c" if network.smooth else "rectifier.c", table=table))
+    for i, layer in enumerate(network.layers):
+        parts.append(layer_function(names[i], layer, hidden=i < len(hidden)))
+
+    def chain(first: str, features: str, result: str) -> list[str]:
+        calls = zip([first, *names[1:]], [features, *buffers], [*buffers, result], strict=True)
+        return [f"{name}({before}, {after});" for name, before, after in calls]
+
     lines = [f"int16_t h{i}[{len(layer.bias)}];" for i, layer in enumerate(hidden)]
-    lines += map("{}({}, {});".format, names, ["z", *buffers], [*buffers, "n"])
+    lines += chain("layer0", "z", "n")
     if fixed.context is not None:
         kept, layer = fixed.context_layer()
-        names[0] = "layer0_context"
-        parts.append(KERNELS[kernel].layer_function(names[0], layer, bool(hidden)))
+        parts.append(layer_function("layer0_context", layer, hidden=bool(hidden)))
         lines += [
-            "/* The same at the target, where only these features are not zero. */",
+            "/* The same at the target, where all features but these are zero. */",
             f"const int16_t context[] = {{{', '.join(f'z[{j}]' for j in kept)}}};",
             "int32_t at_target[NU];",
-            *map("{}({}, {});".format, names, ["context", *buffers], [*buffers, "at_target"]),
+            *chain("layer0_context", "context", "at_target"),
             "for (int i = 0; i < NU; i++) n[i] -= at_target[i];",
         ]
     body = "\n    ".join(lines)
@@ -156,3 +195,40 @@ def _initialisers(channels: Sensors | Actuators) -> str:
 
 def _fill(template: str, **values: object) -> str:
     return Template((TEMPLATES / template).read_text()).substitute(values, banner=BANNER)
+
+
+def _check_choice(option: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{value!r} is not a {option}; choose from {', '.join(choices)}")
+
+
+def _fit(fixed: Fixed, board: cost.Board, kernel: str, weights: str) -> tuple[str, cost.Needs]:
+    """The first kernel on offer that fits the board, and what it needs."""
+    reasons = []
+    for candidate in board.kernels if kernel == "auto" else [kernel]:
+        needs = cost.estimate(fixed, board.kernels[candidate], weights)
+        lacking = cost.shortfalls(needs, board, fixed.period_us / 1e6)
+        if not lacking:
+            return candidate, needs
+        reasons.append(f"the {candidate} kernel needs about {' and '.join(lacking)}")
+    raise JobError(
+        f"the controller does not fit the {board.title}: {'; '.join(reasons)}. "
+        "Try a smaller network, a shorter preview, a longer period or another board."
+    )
+
+
+def _write(folder: Path, files: dict[str, str]) -> None:
+    """Replace what an earlier export wrote, which the banner tells from the user's own files."""
+    earlier = [
+        path
+        for path in folder.glob("*.[ch]")
+        if path.is_file() and path.read_bytes().startswith(BANNER.encode())
+    ]
+    for path in (folder / name for name in files):
+        if path.exists() and path not in earlier:
+            raise InputError(f"{path} was not written by tinydpc; move it or use another prefix")
+    for name, text in files.items():
+        write_atomically(folder / name, text)
+    for path in earlier:
+        if path.name not in files:
+            path.unlink()

@@ -17,12 +17,14 @@ def sample(
     preview: int = 12,
     context: bool = True,
     y_range: tuple[float, float] = (-0.2, 1.7),
+    steepness: float = 1.0,
     seed: int = 0,
 ) -> Controller:
     """By default as large and as sparse as the aeropendulum's; `hidden=None` gives a linear one.
 
     The features are one for each state, r[k + j] - r[k], and two for each channel: r[k] and the
-    last state, which are the context. There are as many inputs as outputs.
+    last state, which are the context. There are as many inputs as outputs, one or two.
+    `steepness` multiplies every weight of the network.
     """
     rng = np.random.default_rng(seed)
     n, nv = channels, states + channels * (preview + 2) + 1
@@ -36,8 +38,9 @@ def sample(
     errors = mix(states, len(present)) @ present
     last = v[max(states - 1, 0)][None].repeat(n, axis=0)
     features = np.vstack([errors, 0.8 * (ahead - np.tile(now, (preview, 1))), now, last])
-    update = np.hstack([0.5 * mix(states, len(present)) @ present, 0.2 * mix(states, n)])
+    update = np.hstack([0.5 * mix(states, states + n) @ v[: states + n], 0.2 * mix(states, n)])
     layers = [] if hidden is None else mlp.initialise([len(features), *hidden, n], rng)
+    at_target = np.repeat([[0.0], [1.0]], [len(features) - 2 * n, 2 * n], axis=0)
     low, high = y_range
     margin = 0.15 * (high - low)
     return Controller(
@@ -53,9 +56,7 @@ def sample(
         features=features,
         linear=0.5 * mix(n, nv),
         update=update,
-        layers=tuple((w, 0.2 * rng.normal(size=b.shape)) for w, b in layers),
+        layers=tuple((steepness * w, 0.2 * rng.normal(size=b.shape)) for w, b in layers),
         activation=activation,
-        context=1.0 * (np.arange(len(features)) >= len(features) - 2 * n)[:, None]
-        if context
-        else None,
+        context=at_target if context else None,
     )

@@ -127,8 +127,8 @@ def quantise(c: Controller) -> Fixed:
         sensors=sensors,
         actuators=_actuators(c),
         start=_map("start", start, bound, ONE),
-        features=_map("features", features, bound, fixed_mlp.HIGH),
-        demand=_map("linear", demand, bound, ONE),
+        features=_map("feature", features, bound, network.limits if network else ONE),
+        demand=_map("linear and network", demand, bound, ONE),
         update=_map("update", update, bound, ONE),
         network=network,
         context=np.array(c.context, dtype=np.int64) if has_context else None,
@@ -151,7 +151,7 @@ def _exponent(names: tuple[str, ...], span: Array) -> Integers:
                 f"float32 cannot resolve the range of {name}, {low:g} to {high:g}; "
                 "subtract its offset or change its unit"
             )
-    return exponent
+    return np.asarray(exponent)
 
 
 def _sensors(c: Controller) -> Sensors:
@@ -175,7 +175,7 @@ def _actuators(c: Controller) -> Actuators:
     return Actuators(exponent, low, high, to_counts(c.u_safe[:, None], exponent).clip(low, high))
 
 
-def _map(name: str, matrix: Array, bound: Array, one: int) -> Map:
+def _map(name: str, matrix: Array, bound: Array, one: Integers | int) -> Map:
     """clip(matrix v, ±1) with 1.0 as `one`, for |v| <= bound.
 
     Each row takes the finest resolution at which its coefficients fit 32 bits and its sum 64.
@@ -184,8 +184,8 @@ def _map(name: str, matrix: Array, bound: Array, one: int) -> Map:
     per_sum = abs(matrix) @ bound[:, None] * 2.0**32 / 2**63
     excess = 1.001 * one * np.maximum(per_coefficient, per_sum)  # 1.001 leaves room for rounding
     gain = 2 ** np.ceil(np.log2(np.maximum(excess, 1)))
-    if (one / gain < fixed_mlp.HIGH).any():
-        raise JobError(f"the gains of the controller's `{name}` are too large for 32 bits")
+    if (one / gain < np.minimum(one, fixed_mlp.FEATURE_ONE)).any():
+        raise JobError(f"the controller's {name} gains are too large for 32 bits")
     limit = one // gain
     coefficients = np.rint(matrix * limit * 2.0**32)
     return Map(coefficients.astype(np.int64), limit.astype(np.int64), gain.astype(np.int64))

@@ -7,17 +7,15 @@ import numpy as np
 from tinydpc.fixed import Map
 from tinydpc.fixed_mlp import Integers, Layer
 
-PRELUDE = ""
-
 MAP = """\
 {tables}
 
-OUTLINE unsigned {name}(const int32_t *v, {result} *out) {{
+static unsigned {name}(const int32_t *v, {result} *out) {{
     unsigned status = 0;
-    for (int i = 0, term = 0; i < {rows}; i++) {{
-        int64_t sum = HALF;
-        for (int end = READ16({name}_ends[i]); term < end; term++)
-            sum += (int64_t)READ32({name}_coefficients[term]) * v[READ16({name}_columns[term])];
+    for (int i = 0, first = 0; i < {rows}; i++) {{
+        int terms = READ16({name}_terms[i]);
+        int64_t sum = row(&{name}_coefficients[first], &{name}_columns[first], terms, v);
+        first += terms;
         int32_t value = narrow(sum, READ32({name}_limits[i]), &status);
         out[i] = ({result})(value * READ32({name}_gains[i]));
     }}
@@ -27,11 +25,10 @@ OUTLINE unsigned {name}(const int32_t *v, {result} *out) {{
 LAYER = """\
 {tables}
 
-OUTLINE void {name}(const int16_t *in, {result} *out) {{
-    const int16_t *weight = {name}_weights;
+static void {name}(const int16_t *in, {result} *out) {{
     for (int i = 0; i < {outputs}; i++) {{
-        int32_t sum = READ32({name}_biases[i]);
-        for (int j = 0; j < {inputs}; j++, weight++) sum += (int32_t)READ16(*weight) * in[j];
+        const int16_t *weights = &{name}_weights[i * {inputs}];
+        int32_t sum = neuron(READ32({name}_biases[i]), weights, in, {inputs});
         out[i] = {value};
     }}
 }}"""
@@ -45,12 +42,12 @@ def table(kind: str, name: str, values: Integers) -> str:
 
 
 def map_function(name: str, linear: Map, result: str) -> str:
-    """`unsigned name(v, out)`. Only the coefficients that are not zero are stored."""
+    """`unsigned name(v, out)`."""
     rows, columns = np.nonzero(linear.coefficients)
     tables = [
         table("int32_t", f"{name}_coefficients", linear.coefficients[rows, columns]),
         table("int16_t", f"{name}_columns", columns),
-        table("int16_t", f"{name}_ends", np.count_nonzero(linear.coefficients, axis=1).cumsum()),
+        table("int16_t", f"{name}_terms", np.count_nonzero(linear.coefficients, axis=1)),
         table("int32_t", f"{name}_limits", linear.limit),
         table("int32_t", f"{name}_gains", linear.gain),
     ]
@@ -71,5 +68,5 @@ def layer_function(name: str, layer: Layer, hidden: bool) -> str:
         result="int16_t" if hidden else "int32_t",
         outputs=layer.weights.shape[0],
         inputs=layer.weights.shape[1],
-        value=f"activate(sum >> READ16({name}_shifts[i]))" if hidden else "sum",
+        value=f"activate(saturate(sum >> READ16({name}_shifts[i])))" if hidden else "sum",
     )

@@ -16,6 +16,7 @@ typedef char conversions_wrap[(int32_t)0xFFFFFFFFUL == -1 ? 1 : -1];
 typedef char floats_have_32_bits[sizeof(float) == 4 ? 1 : -1];
 
 #define WEIGHTS_IN_RAM $weights_in_ram
+#define FEATURES $nz /* none in a linear controller */
 
 #if defined(__AVR__) && !WEIGHTS_IN_RAM /* an AVR reads its flash with special instructions */
 #include <avr/pgmspace.h>
@@ -34,16 +35,18 @@ typedef char floats_have_32_bits[sizeof(float) == 4 ? 1 : -1];
 
 #ifdef __GNUC__
 #define INLINE static inline __attribute__((always_inline))
-#define OUTLINE static __attribute__((noinline))
+#define OUTLINE static __attribute__((noinline, unused))
+#define USUALLY(condition) __builtin_expect(condition, 1)
 #else
 #define INLINE static inline
 #define OUTLINE static
+#define USUALLY(condition) (condition)
 #endif
 
 enum { NS = $ns, NY = ${PREFIX}_NY, NU = ${PREFIX}_NU, NR = NY * (${PREFIX}_PREVIEW + 1) };
 
 /* Where each signal starts in the vector v. */
-enum { S = 0, Y = S + NS, R = Y + NY, CONSTANT = R + NR, U = CONSTANT + 1, N = U + NU, NV = N + NU };
+enum { S = 0, Y = NS, R = Y + NY, CONSTANT = R + NR, U = CONSTANT + 1, N = U + NU, NV = N + NU };
 
 #define ONE INT32_C(0x40000000) /* 1.0 in v */
 #define HALF INT64_C(0x80000000) /* half of the last bit that a 64-bit sum keeps */
@@ -64,49 +67,55 @@ $actuators
 /* The upper half of a sum, clipped to +-limit. */
 INLINE int32_t narrow(int64_t sum, int32_t limit, unsigned *status) {
     int32_t value = (int32_t)(sum >> 32);
-    if ((uint32_t)value + (uint32_t)limit <= 2 * (uint32_t)limit) return value;
+    if (USUALLY((uint32_t)value + (uint32_t)limit <= 2 * (uint32_t)limit)) return value;
     *status |= ${PREFIX}_CLAMPED;
     return value < 0 ? -limit : limit;
 }
 
+INLINE int32_t saturate(int32_t x) { return x < -32768 ? -32768 : x > 32767 ? 32767 : x; }
+
 $kernel
 
-/* Scales the counts of y and R in place. */
-static unsigned read_sensors(int32_t *v) {
+/* Turns a count into its entry of v, in place. Returns `flag` if it lay outside low to high. */
+INLINE unsigned scale(int32_t *entry, const struct sensor *p, int32_t low, int32_t high,
+                      unsigned flag) {
+    int32_t count = *entry;
     unsigned status = 0;
-    for (int i = 0; i < NY; i++) {
-        const struct sensor *p = &sensors[i];
-        for (int at = Y + i; at < R + NR; at += NY) {
-            int32_t count = v[at];
-            int32_t low = at < R ? p->y_low : p->r_low;
-            int32_t high = at < R ? p->y_high : p->r_high;
-            if (count < low || count > high) {
-                if (count < p->sane_low || count > p->sane_high) return ${PREFIX}_BAD_INPUT;
-                status |= at < R ? ${PREFIX}_CLAMPED : ${PREFIX}_REFERENCE_CLIPPED;
-                count = count < low ? low : high;
-            }
-            v[at] = (count - p->centre) * p->gain;
-        }
+    if (!USUALLY(count >= low && count <= high)) {
+        status = count >= p->sane_low && count <= p->sane_high ? flag : ${PREFIX}_BAD_INPUT;
+        count = count < low ? low : high;
     }
+    *entry = (count - p->centre) * p->gain;
     return status;
 }
 
 /* One sample: from the counts of y and R in v to the counts of u in v. */
 static unsigned control(${prefix}_state *state, int32_t *v) {
-    unsigned status = read_sensors(v);
-    if (status == ${PREFIX}_BAD_INPUT) {
-        for (int i = 0; i < NU; i++) v[U + i] = actuators[i].safe;
-        return status;
+    unsigned status = 0;
+    for (int i = 0; i < NY; i++) {
+        const struct sensor *p = &sensors[i];
+        status |= scale(&v[Y + i], p, p->y_low, p->y_high, ${PREFIX}_CLAMPED);
+        for (int at = R + i; at < R + NR; at += NY)
+            status |= scale(&v[at], p, p->r_low, p->r_high, ${PREFIX}_REFERENCE_CLIPPED);
     }
+    if (status & ${PREFIX}_BAD_INPUT) {
+        for (int i = 0; i < NU; i++) v[U + i] = actuators[i].safe;
+        return ${PREFIX}_BAD_INPUT;
+    }
+
     v[CONSTANT] = ONE;
     if (!state->started) status |= start(v, state->s);
     state->started = 1;
     for (int i = 0; i < NS; i++) v[S + i] = state->s[i];
-$network_call
+#if FEATURES > 0
+    int16_t z[FEATURES];
+    status |= features(v, z);
+    network(z, &v[N]);
+#endif
     (void)demand(v, &v[U]); /* an input at its limit is no cause for a flag */
     status |= update(v, state->s);
 
-    for (int i = 0; i < NU; i++) {
+    for (int i = 0; i < NU; i++) { /* from -ONE...ONE to low...high, rounded */
         int32_t width = actuators[i].high - actuators[i].low;
         int64_t above_low = (int64_t)width * v[U + i] + (int64_t)(width + 1) * ONE;
         v[U + i] = actuators[i].low + (int32_t)(above_low >> 31);
@@ -122,7 +131,7 @@ typedef union {
 
 #define SIGN UINT32_C(0x80000000)
 
-/* value * 2^exponent, rounded towards zero. NaN and all beyond +-2^30 give 2^30, an absurd count. */
+/* value * 2^exponent, rounded towards zero. NaN and all beyond +-2^30 give 2^30: not sane. */
 INLINE int32_t to_count(float value, int exponent) {
     binary32 x = {value};
     uint32_t mantissa = x.bits << 8 | SIGN; /* the implied leading 1 is now bit 31 */
