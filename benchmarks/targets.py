@@ -1,11 +1,11 @@
 """Build an exported folder for a microcontroller and run dpc_step on it, in emulation.
 
-python -m benchmarks.targets build/c
+python -m benchmarks.targets build/c [m3 | avr]
 """
 
+import argparse
 import re
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -118,9 +118,18 @@ def _output(*command: str | Path) -> str:
     return done.stdout + done.stderr
 
 
-if __name__ == "__main__":
-    run = step_cost(Path(sys.argv[1]))
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Size and slowest step of an exported controller.")
+    parser.add_argument("folder", type=Path, help="holds dpc.h and dpc.c")
+    parser.add_argument("target", nargs="?", choices=["m3", "avr"], default="m3")
+    args = parser.parse_args()
+    run_on = run_m3 if args.target == "m3" else run_avr
+    run = run_on(args.folder, stress_readings(args.folder))
     print(
-        f"Cortex-M3: {run.cycles} cycles (modelled), {run.flash_bytes} B of flash, "
+        f"{args.target}, emulated: {run.cycles} cycles, {run.flash_bytes} B of flash, "
         f"{run.ram_bytes} B of RAM and {run.stack_bytes} B of stack"
     )
+
+
+if __name__ == "__main__":
+    main()

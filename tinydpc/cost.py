@@ -56,9 +56,9 @@ class Needs:
 
 
 M3_FAST = Prices(
-    cycles=Work(302.7, 36.6, 10.7, 8.7, 57.6, 1.4, 11.6, 2.8, 0.9),  # up to 10% over
-    flash_bytes=Work(836.5, 0, 42.6, 12.1, 11.7, 23.6, 29.5, 6.9, 3.3),  # up to 12% over
-    frame_bytes=158,
+    cycles=Work(290.5, 36.9, 16.4, 8, 54.2, 0, 10.1, 2.8, 0.3),  # up to 11% over
+    flash_bytes=Work(855.9, 0, 43.4, 11.8, 0, 23.2, 30.4, 6.9, 2.3),  # up to 12% over
+    frame_bytes=146,
 )
 M3_COMPACT = Prices(
     cycles=Work(188.8, 36.5, 28.3, 18.5, 66.9, 19.7, 9.2, 10.6, 0),  # up to 5% over

@@ -23,7 +23,6 @@ Integers: TypeAlias = NDArray[np.int64]
 LOW, HIGH = -32768, 32767  # int16
 FEATURE_ONE = 0x7F80  # near HIGH, and a constant that Thumb-2 compares in one instruction
 SHORT_WEIGHT = 4095  # Thumb-2 adds a constant up to this in one instruction
-LONG_WEIGHT = 4 * SHORT_WEIGHT
 GOOD_ENOUGH = 0.0015  # error on the probes, as a share of the input range
 TANH_END = 6.0  # 1 - tanh(6) is below half a count
 TANH_SHIFT = 7  # the table has an entry every 2^7 counts
@@ -58,7 +57,7 @@ def forward(network: Network, x: Integers) -> Integers:
 
 
 def quantise(layers: Sequence[mlp.Layer], activation: str) -> Network:
-    """The integer network for features in [-1, 1], with short weights if they are good enough."""
+    """The integer network for features in [-1, 1], with the shortest weights that will do."""
     z = _probes(layers)
     exact = mlp.forward(layers, activation, z)
     in_use = abs(exact - exact[:, :1]) <= 2  # any further from the origin's, the input saturates
@@ -67,10 +66,12 @@ def quantise(layers: Sequence[mlp.Layer], activation: str) -> Network:
         counts = np.rint(z * network.limits).astype(np.int64)
         return float(abs(forward(network, counts) * network.unit - exact)[in_use].max() / 2)
 
-    short = _convert(layers, activation, z, SHORT_WEIGHT)
-    if error(short) <= GOOD_ENOUGH:
-        return short
-    return min(short, _convert(layers, activation, z, LONG_WEIGHT), key=error)
+    tried = []
+    for largest in (SHORT_WEIGHT, 2 * SHORT_WEIGHT, 4 * SHORT_WEIGHT):
+        tried.append(_convert(layers, activation, z, largest))
+        if error(tried[-1]) <= GOOD_ENOUGH:
+            break
+    return min(tried, key=error)
 
 
 def _probes(layers: Sequence[mlp.Layer]) -> Array:

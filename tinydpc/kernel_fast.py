@@ -6,7 +6,7 @@ templates/fast.c defines the macros written here, and explains Winograd's inner 
 import numpy as np
 
 from tinydpc.fixed import Map
-from tinydpc.fixed_mlp import SHORT_WEIGHT, Integers, Layer
+from tinydpc.fixed_mlp import Integers, Layer
 
 BLOCK = 8  # sums that a Cortex-M3 can hold in registers beside its operands
 FEWEST_FOR_PAIRS = 3  # with fewer neurons, the sum of x0 x1 costs more than it saves
@@ -51,9 +51,7 @@ def _sums(layer: Layer, block: Integers, paired: int) -> list[str]:
         lines.append(f"x0 = (uint32_t)in[{j}], x1 = (uint32_t)in[{j + 1}];")
         if block[0] == 0:
             lines.append("CROSS();")
-        for i in block:
-            macro = "PAIR" if abs(w[i, j : j + 2]).max() <= SHORT_WEIGHT else "LONG_PAIR"
-            lines.append(f"{macro}(sum{i}, {w[i, j]}, {w[i, j + 1]});")
+        lines += [f"PAIR(sum{i}, {w[i, j]}, {w[i, j + 1]});" for i in block]
     for j in range(paired, w.shape[1]):
         lines.append(f"x0 = (uint32_t)in[{j}];")
         lines += [f"SINGLE(sum{i}, {w[i, j]});" for i in block]

@@ -1,6 +1,6 @@
 /* sum + w x. */
 INLINE int32_t multiply_add(int32_t sum, int16_t w, int16_t x) {
-#ifdef __AVR_HAVE_MUL__ /* the four byte products, in half the time of avr-gcc's library call */
+#ifdef __AVR_HAVE_MUL__ /* the four byte products, quicker than avr-gcc's library call */
     __asm__("muls  %B1, %B2 \n add %C0, r0 \n adc %D0, r1 \n"
             "mul   %A1, %A2 \n add %A0, r0 \n adc %B0, r1 \n adc %C0, %3 \n adc %D0, %3 \n"
             "mulsu %B1, %A2 \n sbc %D0, %3 \n add %B0, r0 \n adc %C0, r1 \n adc %D0, %3 \n"
