@@ -1,7 +1,7 @@
 """Fully connected networks."""
 
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count, pairwise, takewhile
 
 import numpy as np
 from scipy.special import expit
@@ -32,3 +32,18 @@ def forward(layers: Sequence[Layer], activation: str, z: Tensor) -> Tensor:
     for weights, bias in hidden:
         z = ACTIVATIONS[activation](weights @ z + bias)
     return last_weights @ z + last_bias
+
+
+def named(layers: Sequence[Layer], prefix: str = "") -> dict[str, Tensor]:
+    """The layers as arrays named w0, b0, w1, ..., as an optimiser and a file keep them."""
+    return {
+        f"{prefix}{kind}{i}": array
+        for i, layer in enumerate(layers)
+        for kind, array in zip("wb", layer, strict=True)
+    }
+
+
+def layers_of(arrays: Mapping[str, Tensor], prefix: str = "") -> tuple[Layer, ...]:
+    """The inverse of `named`."""
+    depth = takewhile(lambda i: f"{prefix}w{i}" in arrays, count())
+    return tuple((arrays[f"{prefix}w{i}"], arrays[f"{prefix}b{i}"]) for i in depth)

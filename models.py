@@ -1,0 +1,380 @@
+"""Plants: an ODE, a linear model, or either with learned terms; RK4; linearisation.
+
+Signals are (feature, batch). A parameter is a number, or one value for each column of the batch.
+`Model`'s methods run unchanged on arrays and on the autodiff tape.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg import block_diag, expm
+
+from tinydpc import lq, mlp, newton, userplant
+from tinydpc.arrays import Array, Tensor
+from tinydpc.controller import from_unit, to_unit
+from tinydpc.errors import InputError
+from tinydpc.problem import Network, Problem
+from tinydpc.region import Region
+from tinydpc.replay import Program
+from tinydpc.tape import stop_gradient
+
+Values = Mapping[str, Tensor]  # parameters by name; a learned term has NAME.w0, NAME.b0, ...
+
+
+def rk4(f: Callable[[Tensor], Tensor], x: Tensor, h: Tensor) -> Tensor:
+    """One classical Runge-Kutta step of length h for x' = f(x)."""
+    k1 = f(x)
+    k2 = f(x + h / 2 * k1)
+    k3 = f(x + h / 2 * k2)
+    k4 = f(x + h * k3)
+    return x + h / 6 * (k1 + k4) + h / 3 * (k2 + k3)
+
+
+def zero_order_hold(a: Array, b: Array, period: float) -> tuple[Array, Array]:
+    """(A, B) of x[k+1] = A x[k] + B u[k] for x' = a x + b u with u held over each period."""
+    nx, nu = b.shape
+    both = expm(np.block([[a, b], [np.zeros((nu, nx + nu))]]) * period)
+    return both[:nx, :nx], both[:nx, nx:]
+
+
+@dataclass(frozen=True)
+class Model:
+    """x' = dynamics(x, u, p), or x[k+1] = dynamics(x[k], u[k], p) if discrete; y = output(x, p)."""
+
+    problem: Problem
+    parameters: dict[str, Array]
+    dynamics: Callable[[Tensor, Tensor, Values], Tensor]
+    output: Callable[[Tensor, Values], Tensor]
+    discrete: bool
+    substeps: int = 1
+    actuator: Callable[[Tensor], Tensor] | None = None
+    cost: Callable[[Tensor, Tensor, Tensor, Values], Tensor] | None = None
+
+    def actuate(self, u: Tensor) -> Tensor:
+        """What the driver makes of a command, such as 8-bit PWM. Gradients pass straight through."""
+        return u + stop_gradient(self.actuator(u) - u) if self.actuator else u
+
+    def step(self, x: Tensor, u: Tensor, p: Values, seconds: Tensor = None) -> Tensor:
+        """The state one period (or `seconds`) later, with u held, before `bound` is applied."""
+        if self.discrete:
+            return self.dynamics(x, u, p)
+        h = (self.problem.period if seconds is None else seconds) / self.substeps
+        for _ in range(self.substeps):
+            x = rk4(lambda x: self.dynamics(x, u, p), x, h)
+        return x
+
+    @property
+    def bounds(self) -> Array:
+        return np.array([state.bounds for state in self.problem.states.values()])
+
+    def bound(self, x: Tensor) -> Tensor:
+        """x within its end stops."""
+        bounds = self.bounds
+        return np.clip(x, bounds[:, :1], bounds[:, 1:]) if np.isfinite(bounds).any() else x
+
+    def guess(self) -> Array:
+        """A plausible state, (nx, 1), from what the problem file says of each one."""
+        setpoints = {y.state: y.setpoints for y in self.problem.outputs.values()}
+        rows = []
+        for name, state in self.problem.states.items():
+            span = setpoints.get(name) or state.range
+            rows.append([np.mean(span) if span else np.clip(state.start or 0.0, *state.bounds)])
+        return np.array(rows)
+
+    def equilibrium(
+        self, r: Array, p: Values, x: Array, u: Array
+    ) -> tuple[Array, Array, NDArray[np.bool_]]:
+        """The (x, u), near the given ones, that hold the tracked outputs at r; and which exist."""
+        nx = len(x)
+
+        def residual(z: Array) -> Array:
+            x, u = z[:nx], z[nx:]
+            drift = self.dynamics(x, u, p) - (x if self.discrete else 0.0)
+            return np.concatenate([drift, self.output(x, p)[self.problem.tracked] - r])
+
+        z = np.concatenate([x, u])
+        z, found = newton.solve(residual, np.broadcast_to(z, (len(z), r.shape[1])))
+        limits = np.concatenate([self.bounds, self.problem.input_limits])
+        allowed = np.all((limits[:, :1] - 1e-9 <= z) & (z <= limits[:, 1:] + 1e-9), axis=0)
+        return z[:nx], z[nx:], found & allowed
+
+    def operating_point(self, r: Array) -> tuple[Array, Array]:
+        """An equilibrium (x, u) at the setpoint r, (tracked, 1), found with no better guess."""
+        rng, tries = np.random.default_rng(0), 64
+        spread = np.linspace(0, 1, tries) * rng.normal(size=(len(self.guess()), tries))
+        x = self.bound(self.guess() + spread * np.maximum(np.abs(self.guess()), 1e-3 + spread**2))
+        limits = self.problem.input_limits
+        u = from_unit(np.linspace(0, 1, tries) * rng.uniform(-1, 1, (len(limits), tries)), limits)
+        x, u, found = self.equilibrium(np.repeat(r, tries, axis=1), self.parameters, x, u)
+        if not found.any():
+            raise InputError(unreachable(self.problem, r[:, 0]))
+        return x[:, [found.argmax()]], u[:, [found.argmax()]]
+
+    def linearise(self, x: Array, u: Array, delta: Array | None = None) -> tuple[Array, ...]:
+        """(A, B, C) at the period, for deviations from (x, u): equation (6).
+
+        With `delta`, (nx + nu, 1), the slopes are secants over that distance either way.
+        """
+        nx, p = len(x), self.parameters
+
+        def both(z: Array) -> Array:
+            return np.concatenate([self.dynamics(z[:nx], z[nx:], p), self.output(z[:nx], p)])
+
+        slopes = newton.jacobian(both, np.concatenate([x, u]), delta)[0]
+        a, b, c = slopes[:nx, :nx], slopes[:nx, nx:], slopes[nx:, :nx]
+        return (a, b, c) if self.discrete else (*zero_order_hold(a, b, self.problem.period), c)
+
+
+def unreachable(problem: Problem, r: Array) -> str:
+    names = [name for name, y in problem.outputs.items() if y.setpoints]
+    setpoint = ", ".join(f"{name} = {value:g}" for name, value in zip(names, r, strict=True))
+    return (
+        f"the setpoint {setpoint} is unreachable: the model has no equilibrium there with its "
+        "inputs within their limits; narrow `setpoints`, or check the limits and their units"
+    )
+
+
+def build(problem: Problem, parameters: Values | None = None, seed: int = 0) -> Model:
+    """The problem's plant as it is written, with its guesses where no `parameters` are given."""
+    values = {name: np.array(entry.value) for name, entry in problem.parameters.items()}
+    rng = np.random.default_rng(seed)
+    for name, net in problem.networks.items():
+        layers = mlp.initialise([len(net.inputs), *net.hidden, len(net.outputs)], rng)
+        values |= mlp.named(layers, f"{name}.")
+    values |= {name: np.array(value, float) for name, value in (parameters or {}).items()}
+    if problem.linear:
+        a, b, c = map(np.array, (problem.linear.a, problem.linear.b, problem.linear.c))
+        x0 = np.resize(problem.linear.x0, (len(a), 1))
+        u0 = np.resize(problem.linear.u0, (b.shape[1], 1))
+        model = _linear(problem, (a, b, c), (x0, u0, c @ x0), problem.discrete)
+    else:
+        model = _from_file(problem, values)
+    return replace(model, substeps=problem.substeps or _substeps(model))
+
+
+def virtual_rig(problem: Problem) -> Model:
+    """The plant with each parameter's `rig` value: the truth that virtual ports record from."""
+    known = {name: entry.rig for name, entry in problem.parameters.items() if entry.rig is not None}
+    return build(problem, known)
+
+
+def for_control(model: Model) -> Model:
+    """The model that training uses: itself, or its linearisation if the problem asks for one."""
+    if not model.problem.linearise_at:
+        return model
+    x, u = model.operating_point(np.array(model.problem.linearise_at)[:, None])
+    point = (x, u, model.output(x, model.parameters))
+    return _linear(model.problem, model.linearise(x, u), point, discrete=True)
+
+
+def _linear(
+    problem: Problem, matrices: tuple[Array, ...], point: tuple[Array, ...], discrete: bool
+) -> Model:
+    """Deviations from the equilibrium (x0, u0, y0) obey the matrices (a, b, c)."""
+    (a, b, c), (x0, u0, y0) = matrices, point
+    drift = (x0 if discrete else 0.0) - a @ x0 - b @ u0
+    return Model(
+        problem,
+        parameters={},
+        dynamics=lambda x, u, p: a @ x + b @ u + drift,
+        output=lambda x, p: c @ x + (y0 - c @ x0),
+        discrete=discrete,
+    )
+
+
+def _from_file(problem: Problem, values: dict[str, Array]) -> Model:
+    functions = userplant.load(str(problem.plant))
+    nx, nu, ny = len(problem.states), len(problem.inputs), len(problem.outputs)
+
+    def call(name: str, rows: int, *args: Tensor) -> Tensor:
+        *signals, p = args
+        terms = {key: partial(_learned, key, net, p) for key, net in problem.networks.items()}
+        return userplant.call(functions[name], rows, signals, userplant.Parameters(p, **terms))
+
+    def actuator(u: Tensor) -> Tensor:
+        return userplant.call(functions["actuator"], nu, [u])
+
+    measured = [y.state for y in problem.outputs.values()]
+    if "output" not in functions and None in measured:
+        raise InputError(f"give each output a `state`, or define output(x, p) in {problem.plant}")
+    selection = np.array([[name == state for name in problem.states] for state in measured], float)
+    model = Model(
+        problem,
+        values,
+        dynamics=partial(call, "plant", nx),
+        output=partial(call, "output", ny) if "output" in functions else lambda x, p: selection @ x,
+        discrete=problem.discrete,
+        actuator=actuator if "actuator" in functions else None,
+        cost=partial(call, "cost", 1) if "cost" in functions else None,
+    )
+    _stepper(model, 1)  # recording is what finds an `if` or a math.sin, and says what to write
+    return model
+
+
+def _learned(name: str, net: Network, p: Values, *args: Tensor) -> Tensor:
+    """A learned term, such as f_u and f_x in (7b), scaled by the ranges in the problem file."""
+    if len(args) != len(net.inputs):
+        raise InputError(f"networks.{name} lists {len(net.inputs)} input(s), not {len(args)}")
+    z = to_unit(np.stack(args), np.array(net.inputs))
+    out = mlp.forward(mlp.layers_of(p, f"{name}."), net.activation, z)
+    out = from_unit(out, np.array(net.outputs))
+    return out[0] if len(net.outputs) == 1 else [out[i] for i in range(len(net.outputs))]
+
+
+@np.errstate(all="ignore")
+def _substeps(model: Model) -> int:
+    """Enough RK4 steps a period that |eigenvalue| x step stays under 1 at a plausible state."""
+    if model.discrete:
+        return 1
+    u = model.problem.input_limits.mean(axis=1, keepdims=True)
+    a = newton.jacobian(lambda x: model.dynamics(x, u, model.parameters), model.guess())[0]
+    fastest = np.abs(np.linalg.eigvals(np.where(np.isfinite(a), a, 0.0))).max()
+    return min(max(math.ceil(fastest * model.problem.period), 1), 20)
+
+
+def _stepper(model: Model, batch: int, varied: Sequence[str] = ()) -> Program:
+    """One step on the tape. Each `varied` parameter is an input, with a value for each column."""
+
+    def advance(v: dict[str, Tensor]) -> dict[str, Tensor]:
+        p = model.parameters | {name: v[f"p.{name}"] for name in varied}
+        x = model.bound(model.step(v["x"], v["u"], p, v["seconds"]))
+        return {"x": x, "y": model.output(x, p)}
+
+    problem = model.problem
+    inputs = {"x": np.zeros((len(problem.states), batch)), "seconds": problem.period}
+    inputs |= {"u": np.zeros((len(problem.inputs), batch))}
+    inputs |= {f"p.{name}": np.zeros(batch) for name in varied}
+    return Program(advance, inputs, np.float64)
+
+
+@np.errstate(all="ignore")
+def simulate(model: Model, x: Array, u: Array, varied: Values | None = None) -> tuple[Array, Array]:
+    """x[0..N] and y[0..N-1], each (time, feature, batch), under the commands u[0..N-1]."""
+    varied = varied or {}
+    advance = _stepper(model, x.shape[1], list(varied))
+    advance({f"p.{name}": value for name, value in varied.items()})
+    applied = model.actuate(u.swapaxes(0, 1)).swapaxes(0, 1)
+    states = np.empty((len(u) + 1, *x.shape))
+    outputs = np.empty((len(u) + 1, len(model.problem.outputs), x.shape[1]))
+    states[0], outputs[0] = x, model.output(x, {**model.parameters, **varied})
+    for k in range(len(u)):
+        now = advance({"x": states[k], "u": applied[k]})
+        states[k + 1], outputs[k + 1] = now["x"], now["y"]
+    return states, outputs[:-1]
+
+
+class Rig:
+    """A model with a noisy sensor, standing in for the real plant behind a virtual port."""
+
+    def __init__(self, model: Model, x: Array, noise: Array, seed: int) -> None:
+        self.model, self.x, self.noise = model, x, noise
+        self._y = model.output(x, model.parameters)
+        self._advance, self._rng = _stepper(model, 1), np.random.default_rng(seed)
+        self._owed = 0.0  # seconds by which a discrete model is behind
+
+    def advance(self, volts: Tensor, seconds: float) -> None:
+        """Hold the input, which has already been through the driver, for some time."""
+        period = self.model.problem.period
+        if self.model.discrete:
+            self._owed += seconds
+            steps, seconds = int(self._owed / period + 0.5), period
+            self._owed -= steps * period
+        else:
+            steps = math.ceil(seconds / (1.01 * period))
+            seconds /= max(steps, 1)
+        for _ in range(steps):
+            now = self._advance({"x": self.x, "u": volts, "seconds": seconds})
+            self.x, self._y = now["x"], now["y"]
+
+    def measure(self) -> Array:
+        """The outputs, (ny, 1)."""
+        return np.asarray(self._y + self.noise * self._rng.normal(size=self.noise.shape))
+
+    def angle(self) -> float:
+        return float(self.measure()[0, 0])
+
+
+def rest(model: Model, x: Array) -> Array:
+    """x with each state that the problem gives a `start` set to it."""
+    starts = np.array([[state.start] for state in model.problem.states.values()], float)
+    return np.where(np.isnan(starts), x, starts)
+
+
+def survey(model: Model) -> Region:
+    """Find the operating point, the scale of every signal and the plant's time scale."""
+    problem, p = model.problem, model.parameters
+    middle = problem.setpoints.mean(axis=1, keepdims=True)
+    x, u = model.operating_point(middle)
+    corners = np.sign(np.random.default_rng(0).normal(size=(len(middle), 32)))
+    r = from_unit(corners, problem.setpoints)
+    steady_x, steady_u, found = model.equilibrium(r, p, x, u)
+    if not found.all():
+        raise InputError(unreachable(problem, r[:, found.argmin()]))
+    for name, values, (low, high) in zip(
+        problem.states, steady_x, problem.state_limits, strict=True
+    ):
+        if values.min() < low or values.max() > high:
+            raise InputError(f"some setpoints are unreachable with {name} within its limits")
+
+    u_scale, r_scale = np.diff(problem.input_limits) / 2, np.diff(problem.setpoints) / 2
+    a, b, c = model.linearise(x, u)
+    x_scale, settling = _excursions(
+        problem, a, b * u_scale.T, c[problem.tracked] / r_scale, steady_x - x
+    )
+    x_scale = np.maximum(x_scale, 1e-6 * (1 + np.abs(x)))
+    for i, state in enumerate(problem.states.values()):
+        if state.range:
+            x_scale[i] = (state.range[1] - state.range[0]) / 2
+    y_scale = np.abs(c) @ x_scale
+    y_scale[problem.tracked] = r_scale
+    # Secants see through what matters only near rest, such as the steep middle of dry friction.
+    with np.errstate(all="ignore"):
+        secants = model.linearise(x, u, np.vstack([0.2 * x_scale, 0.01 * u_scale]))
+    a, b, c = secants if np.isfinite(secants[0]).all() else (a, b, c)
+    noise = np.array([[y.noise] for y in problem.outputs.values()], float)
+    start = rest(model, x)
+    return Region(
+        x,
+        u,
+        model.output(x, p),
+        a,
+        b,
+        c,
+        x_scale,
+        y_scale,
+        u_scale,
+        noise=np.where(np.isnan(noise), 1e-3 * y_scale, noise),
+        rest=start,
+        rest_y=model.output(start, p),
+        steady_x=steady_x,
+        steady_u=steady_u,
+        steady_y=model.output(steady_x, p),
+        settling=settling,
+    )
+
+
+def _excursions(problem: Problem, a: Array, b: Array, c: Array, x: Array) -> tuple[Array, int]:
+    """How far each state strays, and for how many samples, while an LQ regulator brings x to 0.
+
+    b and c are scaled, and a half span of output costs as much as a half span of input.
+    """
+    if (mode := lq.hidden_mode(a.T, b.T)) is not None:
+        raise InputError(
+            f"the model diverges: {list(problem.states)[mode.argmax()]} drifts or grows, "
+            "and no input can bring it back"
+        )
+    nx, nu = b.shape
+    cost = block_diag(np.vstack([c, 1e-6 * np.eye(nx) / (1 + np.abs(x).max())]), np.eye(nu))
+    closed = a + b @ lq.regulator(a, b, cost[:, :nx], cost[:, nx:])
+    peak, settling = np.abs(x).max(axis=1, keepdims=True), 1
+    for k in range(1, 20_000):
+        x = closed @ x
+        peak = np.maximum(peak, np.abs(x).max(axis=1, keepdims=True))
+        settling = k if np.abs(c @ x).max() > 0.05 else settling
+        if k > 2 * settling + 10:
+            break
+    return peak, max(settling, 5)

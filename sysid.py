@@ -1,0 +1,332 @@
+"""System identification: excitation signals, grey-box and neural fits, validation.
+
+Both fits use multiple shooting. The records are cut into segments, each with an initial state of
+its own, and the segments are simulated side by side as one batch. A short segment cannot drift
+far from the data, so a poor first guess or an unstable plant does not derail the fit.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import least_squares
+
+from tinydpc import adamw, autodiff, models, records, uncertainty
+from tinydpc.arrays import Array, Tensor
+from tinydpc.errors import JobError
+from tinydpc.models import Model
+from tinydpc.problem import UNBOUNDED, Parameter, Problem
+from tinydpc.progress import Progress
+from tinydpc.records import Record, Segments
+from tinydpc.replay import Program
+
+SEGMENT = 50  # samples; also how many may be used to choose a validation run's initial state
+HELD_OUT = 0.25  # the share of the last record that validates when no other is given
+
+
+def aprbs(samples: int, span: Array, dwell: int, rng: np.random.Generator) -> Array:
+    """Amplitude-modulated pseudo-random steps, (samples, signals), within the rows of `span`.
+
+    Each level lasts from half of `dwell` to three times it.
+    """
+    columns = []
+    for low, high in span:
+        lengths = rng.integers(max(dwell // 2, 1), 3 * dwell + 1, samples // max(dwell // 2, 1) + 1)
+        columns.append(np.repeat(rng.uniform(low, high, len(lengths)), lengths)[:samples])
+    return np.column_stack(columns)
+
+
+@dataclass(frozen=True)
+class Fit:
+    model: Model
+    errors: dict[str, float | None]  # standard errors; None where the data cannot tell
+    notes: list[str]
+
+
+def fit(model: Model, data: Sequence[Record]) -> Fit:
+    """Fit every parameter that is not `fixed`, and any learned terms, to all records at once."""
+    data = [part for record in data for part in records.unbroken(record)]
+    if model.problem.networks:
+        return Fit(_descend(model, records.cut(data, model.problem.identify.rollout)), {}, [])
+    names = [name for name, entry in model.problem.parameters.items() if not entry.fixed]
+    if not names:
+        return Fit(model, {}, [])
+    # Very short segments come first, since they forgive the worst guesses. They also leave the
+    # parameters much freedom, so at first these are drawn towards their guesses.
+    length = _segment_length(model, data) // 5
+    short, segments = records.cut(data, length), records.cut(data, 5 * length)
+    x, x_scale = _first_states(model, short)
+    model, x, _ = _shoot(model, names, short, x, x_scale, continuity=3.0, caution=0.5)
+    model = models.build(model.problem, model.parameters)  # the substeps may have changed
+    x_scale = np.maximum(x_scale, x.std(axis=1, keepdims=True))
+    x = x[:, np.isin(short.starts, segments.starts)]
+    # Tight joints make the segments one free-running simulation, which suits only a stable model.
+    joints = (3.0, 10.0, 100.0) if _forgets(model, data) else (3.0, 3.0, 3.0)
+    for continuity, caution in zip(joints, (0.5, 0.1, 0.01), strict=True):
+        model, x, result = _shoot(model, names, segments, x, x_scale, continuity, caution)
+    rows = -len(names)  # leave the guesses out of the evidence
+    return Fit(model, *uncertainty.standard_errors(names, result.jac[:rows], result.fun[:rows]))
+
+
+def _bounds(entry: Parameter) -> tuple[float, float]:
+    """Unless it is given bounds, a parameter keeps the sign of its first guess."""
+    by_sign = {1.0: (0.0, np.inf), 0.0: UNBOUNDED, -1.0: (-np.inf, 0.0)}
+    return entry.bounds or by_sign[np.sign(entry.value)]
+
+
+def _shoot(
+    model: Model, names: list[str], segments: Segments, x: Array, x_scale: Array, continuity: float = 0.0, caution: float = 0.0
+) -> tuple[Model, Array, Any]:
+    """Least squares over the named parameters and the segments' initial states x, (nx, count).
+
+    Each segment has three kinds of residual: its output errors, its end's distance from the next
+    segment's start, and a faint pull of its start towards x, for states that the data never show.
+    Last come the parameters' relative distances from their first guesses, times `caution`.
+    """
+    (nx, count), n = x.shape, len(names)
+    entries = [model.problem.parameters[name] for name in names]
+    scale = np.r_[[abs(entry.value) or 1.0 for entry in entries], np.tile(x_scale[:, 0], count)]
+    joint = continuity * np.isin(np.arange(count), segments.linked) / x_scale
+
+    def residuals(z: Array, nudges: Array) -> Array:
+        """(copies, count, rows), with z's parameters and states moved by each row of `nudges`."""
+        copies, start = len(nudges), z[n:].reshape(count, nx).T
+        varied = dict(zip(names, np.repeat(z[:n] + nudges[:, :n], count, axis=0).T, strict=True))
+        moved = np.tile(start, copies) + np.repeat(nudges[:, n:], count, axis=0).T
+        states, y = models.simulate(model, model.bound(moved), np.tile(segments.u, copies), varied)
+        error = np.tile(segments.weight, copies) * (y - np.tile(segments.y, copies))
+        gap = np.tile(joint, copies) * (states[-1] - np.tile(np.roll(start, -1, axis=1), copies))
+        pull = 1e-3 * (moved - np.tile(x, copies)) / x_scale
+        rows = np.vstack([error.reshape(-1, copies * count), gap, pull])
+        return np.clip(np.nan_to_num(rows, nan=1e6), -1e6, 1e6).T.reshape(copies, count, -1)
+
+    def jacobian(z: Array) -> Any:
+        """One batch gives it all, since a start moves only its own segment and one joint."""
+        step = 1e-7 * scale[: n + nx]
+        at, *nudged = residuals(z, np.vstack([0 * step, np.diag(step)]))
+        slopes = (np.array(nudged) - at).transpose(1, 2, 0) / step
+        height, every = slopes.shape[1], np.arange(count)
+        own = sparse.bsr_array((slopes[:, :, n:], every, np.arange(count + 1)))
+        rows = every[:, None] * height + height - 2 * nx + np.arange(nx)
+        columns = np.roll(np.arange(count * nx), -nx)
+        following = sparse.coo_array((-joint.T.ravel(), (rows.ravel(), columns)), shape=own.shape)
+        shared = sparse.csr_array(slopes[:, :, :n].reshape(count * height, n))
+        prior = sparse.csr_array((caution / scale[:n], (range(n), range(n))), shape=(n, len(z)))
+        return sparse.vstack([sparse.hstack([shared, own.tocsr() + following]), prior], "csr")
+
+    def all_residuals(z: Array) -> Array:
+        drift = (z[:n] - [entry.value for entry in entries]) / scale[:n]
+        return np.append(residuals(z, np.zeros((1, n + nx))), caution * drift)
+
+    low, high = np.array([*map(_bounds, entries), *[UNBOUNDED] * x.size]).T
+    z = np.r_[[model.parameters[name] for name in names], x.T.ravel()]
+    result = least_squares(
+        all_residuals,
+        np.clip(z, low + 1e-6 * scale, high - 1e-6 * scale),
+        jacobian,
+        bounds=(low, high),
+        x_scale="jac",
+        ftol=1e-5,
+        max_nfev=60,
+        tr_options={"maxiter": 400},
+    )
+    values = model.parameters | dict(zip(names, map(np.array, result.x[:n]), strict=True))
+    return replace(model, parameters=values), model.bound(result.x[n:].reshape(count, nx).T), result
+
+
+def _first_states(model: Model, segments: Segments) -> tuple[Array, Array]:
+    """A first guess at each segment's initial state, and the scale of each state.
+
+    A measured state is read off the data. Any other is its mean over a short simulation.
+    """
+    problem = model.problem
+    x = np.repeat(model.guess(), segments.u.shape[2], axis=1)
+    measured = np.zeros(x.shape, bool)
+    for i, output in enumerate(problem.outputs.values()):
+        if output.state:
+            row, known = list(problem.states).index(output.state), segments.weight[:, i] > 0
+            first = segments.y[known.argmax(axis=0), i, np.arange(x.shape[1])]
+            measured[row] = known.any(axis=0)
+            x[row] = np.where(measured[row], first, x[row])
+    states, _ = models.simulate(model, model.bound(x), segments.u[:10])
+    if not np.all(np.abs(states) < 1e12):
+        raise JobError(
+            "the model diverges with its first guesses, or gives NaN. Check the parameters' values "
+            "and signs, the units, and any square root or division in the plant function."
+        )
+    scale = np.maximum(states.std(axis=(0, 2)), 1e-6 * (1 + np.abs(states).mean(axis=(0, 2))))
+    return np.where(measured, x, states.mean(axis=0)), scale[:, None]
+
+
+def _initial_states(model: Model, segments: Segments, samples: int) -> tuple[Array, Array]:
+    """The states that explain each segment's first samples best, and the scale of each state."""
+    x, x_scale = _first_states(model, segments.opening(samples))
+    for length in (max(samples // 5, 4), samples):
+        x = _shoot(model, [], segments.opening(length), x, x_scale)[1]
+    return x, x_scale
+
+
+@np.errstate(all="ignore")
+def _growth(model: Model, data: Sequence[Record]) -> float:
+    """The log of the factor by which the slowest motion grows in a sample, amid the data."""
+    segments = records.cut(data, 10)
+    x, _ = _first_states(model, segments)
+    u = np.median(segments.u, axis=(0, 2))[:, None]
+    a = model.linearise(np.median(x, axis=1, keepdims=True), u)[0]
+    return float(np.log(np.abs(np.linalg.eigvals(np.nan_to_num(a))).max()))
+
+
+def _segment_length(model: Model, data: Sequence[Record]) -> int:
+    """Short enough that an error grows no more than about tenfold along a segment."""
+    return int(np.clip(2.3 / max(_growth(model, data), 1e-9), 15, SEGMENT))
+
+
+def _forgets(model: Model, data: Sequence[Record]) -> bool:
+    """Whether the model is stable, so that a free-running simulation can follow a record."""
+    return _growth(model, data) < -1e-6
+
+
+def _descend(model: Model, segments: Segments) -> Model:
+    """Adam on the mean square error of RK4 rollouts, for a plant with learned terms such as (7)."""
+    settings, length = model.problem.identify, len(segments.u)
+    x, x_scale = _initial_states(model, segments, 8)
+    free = {name: entry for name, entry in model.problem.parameters.items() if not entry.fixed}
+    weights = {name: w for name, w in model.parameters.items() if "." in name}
+    weights |= dict.fromkeys(free, np.zeros(())) | {"x.start": 0 * x}
+
+    def parameters(w: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Physical parameters move faster than weights do, and within their bounds."""
+        p = model.parameters | {name: w[name] for name in model.parameters if "." in name}
+        for name, entry in free.items():
+            moved = entry.value * np.exp(3 * w[name]) if entry.value else 3 * w[name]
+            p[name] = np.clip(moved, *_bounds(entry))
+        return p
+
+    def loss_and_gradient(v: dict[str, Tensor]) -> dict[str, Tensor]:
+        p, start = parameters(v), model.bound(x + 3 * x_scale * v["x.start"])
+        state, outputs = start, []
+        for u in segments.u:
+            outputs.append(model.output(state, p))
+            state = model.bound(model.step(state, model.actuate(u), p))
+        error = segments.weight * (np.stack(outputs) - segments.y)
+        loss = np.mean(v["seen"] * error**2)
+        return {"loss": loss} | dict(
+            zip(weights, autodiff.gradient(loss, [v[k] for k in weights]), strict=True)
+        )
+
+    seen = np.ones((length, 1, 1))
+    program = Program(loss_and_gradient, weights | {"seen": seen})
+    optimiser, progress = adamw.AdamW(weights, decay=0.0, clip=1.0), Progress("fit", settings.steps)
+    for step in range(settings.steps):
+        # The rollouts lengthen over the first third: a long one has many local minima.
+        seen[:, 0, 0] = np.arange(length) < length * (0.15 + 3 * step / settings.steps)
+        out = program(optimiser.weights | {"seen": seen})
+        if not optimiser.step(out, settings.rate * adamw.cosine(step, settings.steps)):
+            raise JobError("the fit diverged; lower identify.rate or shorten identify.rollout")
+        progress.show(step + 1, f"loss {out['loss']:.4g}")
+    progress.close()
+    return replace(
+        model, parameters={k: np.array(w) for k, w in parameters(optimiser.weights).items()}
+    )
+
+
+@dataclass(frozen=True)
+class Score:
+    measured: Array  # (time, ny)
+    simulated: Array
+    method: str
+
+    @property
+    def rmse(self) -> Array:
+        error = np.where(
+            np.isnan(self.measured), np.nan, np.nan_to_num(self.simulated - self.measured, nan=1e9)
+        )
+        return np.asarray(np.sqrt(np.nanmean(np.clip(error, -1e9, 1e9) ** 2, axis=0)))
+
+    @property
+    def fit(self) -> Array:
+        """100 (1 - |y - simulated| / |y - mean y|), in per cent, for each output."""
+        return np.asarray(100 * (1 - self.rmse / (np.nanstd(self.measured, axis=0) + 1e-12)))
+
+
+def score(model: Model, data: Sequence[Record]) -> Score:
+    """Simulate the records, choosing only the initial states, from the first 50 samples at most.
+
+    An unstable or integrating model cannot follow a whole record, so it is restarted regularly.
+    """
+    data = [part for record in data for part in records.unbroken(record)]
+    length, method = max(len(record.u) for record in data), "free-running simulation"
+    if not _forgets(model, data):
+        length = 2 * _segment_length(model, data)
+        method = f"simulations of {length} samples, as the model is not stable"
+    segments = records.cut(data, length)
+    x, _ = _initial_states(model, segments, min(SEGMENT, length // 2))
+    _, y = models.simulate(model, x, segments.u)
+    measured = np.where(segments.weight > 0, segments.y, np.nan)
+    return Score(*(np.moveaxis(a, 2, 0).reshape(-1, a.shape[1]) for a in (measured, y)), method)
+
+
+@dataclass(frozen=True)
+class Identified(Fit):
+    own: Score  # on the records that were fitted
+    held_out: Score
+
+    def __str__(self) -> str:
+        lines = []
+        for name, entry in self.model.problem.parameters.items():
+            error = self.errors.get(name)
+            remark = "fixed" if entry.fixed else "" if error is None else f"+/- {error:.2g}"
+            lines.append(f"{name:12} {self.model.parameters[name]:<11.5g} {remark}".rstrip())
+        for i, name in enumerate(self.model.problem.outputs):
+            own, held_out = (
+                f"{s.fit[i]:.1f} % (RMSE {s.rmse[i]:.3g})" for s in (self.own, self.held_out)
+            )
+            lines.append(f"Fit of {name}: {held_out} on validation, {own} on identification")
+        lines += [f"Validated by {self.held_out.method}.", *self.notes]
+        return "\n".join(f"  {line}" for line in lines)
+
+
+def identify(
+    problem: Problem, data: Sequence[Record], held_out: Record | None = None
+) -> Identified:
+    """Fit and validate, and refuse a model that is too poor to train on.
+
+    With no record to hold out, a first fit leaves out the last quarter of the last record and is
+    scored on it. The model that is returned has then seen everything.
+    """
+    records.check(problem, data)
+    if held_out:
+        records.check(problem, [held_out], moving=False)
+    guess = models.build(problem)
+    found = fit(guess, data)
+    own = score(found.model, data)
+    if held_out:
+        validation = score(models.for_control(found.model), [held_out])
+    else:
+        split = round((1 - HELD_OUT) * len(data[-1].u))
+        earlier = fit(guess, [*data[:-1], data[-1].part(0, split)]).model
+        whole = score(models.for_control(earlier), data[-1:])
+        tail = slice(
+            np.flatnonzero(np.isfinite(whole.measured[:, 0]))[-1] + 1 - len(data[-1].u) + split,
+            None,
+        )
+        method = f"{whole.method}, on the log's last quarter, after a fit without it"
+        validation = Score(whole.measured[tail], whole.simulated[tail], method)
+    # A linearisation is poor on purpose, and a quarter of a log may hardly move.
+    judged = validation if held_out and not problem.linearise_at else own
+    worst = min(own.fit.min(), judged.fit.min())
+    if not worst >= problem.identify.min_fit:
+        where = "validation" if worst < own.fit.min() else "identification"
+        raise JobError(
+            f"the model fits the {where} data to {max(worst, -999):.0f} %, too poor to train on "
+            f"(identify.min_fit is {problem.identify.min_fit:g}). {records.suspicion(data)}"
+        )
+    return Identified(found.model, found.errors, found.notes, own, validation)
+
+
+if __name__ == "__main__":
+    from tinydpc.cli import main_of
+
+    main_of("identify")

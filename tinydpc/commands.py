@@ -1,0 +1,491 @@
+"""The commands of the CLI, as plain functions: each reads its files, runs a stage and reports.
+
+They are also the Python API. `problem` is a path, a loaded Problem, or None for the aeropendulum.
+A stage whose inputs have not changed is not run again.
+"""
+
+import json
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tinydpc import (
+    ROOT,
+    artifacts,
+    codegen,
+    device,
+    dpc,
+    fixed,
+    logs,
+    models,
+    plots,
+    records,
+    run_experiment,
+    sysid,
+    twin,
+    verification,
+)
+from tinydpc.artifacts import Document
+from tinydpc.controller import Controller
+from tinydpc.errors import InputError, JobError
+from tinydpc.files import write_atomically
+from tinydpc.problem import Problem, load
+from tinydpc.schema import nearest
+
+Source = Problem | Path | str | None
+Where = Path | str
+
+VIRTUAL = {
+    "sim": "sim (simulated in Python)",
+    "emulator": "emulator (the Due image in Unicorn, with a simulated rig)",
+}
+
+
+def init(folder: Where, example: str = "starter") -> Path:
+    """Copy an example into a new folder, and return its problem file."""
+    known = sorted(path.parent.name for path in ROOT.glob("examples/*/problem.toml"))
+    if example not in known:
+        raise InputError(f"there is no example {example}; {nearest(example, known)}")
+    files, folder = (
+        [ROOT / "examples" / example / name for name in ("plant.py", "problem.toml")],
+        Path(folder),
+    )
+    for file in files:
+        if (folder / file.name).exists():
+            raise InputError(f"{folder / file.name} exists; choose another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in files:
+        shutil.copyfile(file, folder / file.name)
+    print(f"Wrote plant.py and problem.toml in {folder}. Next: tinydpc run {folder}")
+    return folder / "problem.toml"
+
+
+def identify(
+    problem: Source = None,
+    data: Sequence[Where] | Where = (),
+    validate: Where | None = None,
+    *,
+    columns: Mapping[str, str] | None = None,
+    validate_columns: Mapping[str, str] | None = None,
+    keep: bool = False,
+    out: Where = "build",
+    port: str | None = None,
+    seed: int | None = None,
+) -> Document:
+    """Fit the plant to logs, or to two experiments recorded through the port; write model.json.
+
+    With `keep` and no `data`, the existing model stays, or is fitted again to its own logs.
+    """
+    p, path = _problem(problem), Path(out) / "model.json"
+    old, plant = artifacts.previous(path), artifacts.plant_digest(p)
+    data = [data] if isinstance(data, Where) else list(data)
+    rig = artifacts.digest(
+        {name: entry.rig for name, entry in p.parameters.items()}, p.inputs, p.outputs
+    )
+    if keep and old and not data:
+        if old["plant"] == plant:
+            return old
+        if old["recorded"].get("port") not in VIRTUAL:
+            data, validate = old["logs"]["data"], old["logs"]["validate"]
+            columns, validate_columns = old["logs"]["columns"], old["logs"]["validate_columns"]
+    recorded: Document = {}
+    if not data:
+        if validate:
+            raise InputError("a validation log needs a log to fit as well: give --data")
+        port = _port(p, port)
+        recorded = {
+            "port": port,
+            "seed": old.get("recorded", {}).get("seed", 0) if seed is None else seed,
+            "rig": rig,
+        }
+        if port in VIRTUAL and (old.get("plant"), old.get("recorded")) == (plant, recorded):
+            return _up_to_date(path, old)
+        data, validate = _record(p, Path(out), port, recorded["seed"])
+    sources = {
+        "data": [str(Path(log).resolve()) for log in data],
+        "validate": validate and str(Path(validate).resolve()),
+        "columns": dict(columns or {}),
+        "validate_columns": dict(validate_columns or {}),
+    }
+    mapping = {} if recorded else p.identify.columns | dict(columns or {})
+    fitted = [_read(p, log, mapping) for log in data]
+    mapping |= {} if recorded else p.identify.validate_columns | dict(validate_columns or {})
+    held_out = _read(p, validate, mapping) if validate else None
+    sources["hashes"] = [
+        artifacts.file_digest(Path(log)) for log in filter(None, [*data, validate])
+    ]
+    if (old.get("plant"), old.get("logs")) == (plant, sources):
+        return _up_to_date(path, old)
+
+    result = sysid.identify(p, fitted, held_out)
+    origin = (
+        f"experiments recorded on {VIRTUAL.get(port or '', port)}"
+        if recorded
+        else ", ".join(map(str, data))
+    )
+    print(f"Identified from {origin}\n{result}")
+    document = {
+        "parameters": result.model.parameters,
+        "standard_errors": result.errors,
+        "notes": result.notes,
+        "identification_fit": result.own.fit,
+        "identification_rmse": result.own.rmse,
+        "validation_fit": result.held_out.fit,
+        "validation_rmse": result.held_out.rmse,
+        "validation_method": result.held_out.method,
+    }
+    saved = artifacts.save(path, document | {"plant": plant, "logs": sources, "recorded": recorded})
+    title = f"Validation: {result.held_out.method}"
+    plots.fit(
+        Path(out) / "fit.png",
+        title,
+        p,
+        result.held_out.measured,
+        {"model": result.held_out.simulated},
+    )
+    return saved
+
+
+def train(problem: Source = None, *, out: Where = "build", seed: int | None = None) -> Document:
+    """Train, write policy.json, and verify. The seed defaults to the existing policy's, or 0."""
+    p, path = _problem(problem), Path(out) / "policy.json"
+    model, fitted = _model(p, out)
+    old = artifacts.previous(path)
+    seed = old.get("seed", 0) if seed is None else seed
+    inputs = {"trained_from": artifacts.trained_from(p, fitted), "seed": seed, "ended": "finished"}
+    if all(old.get(key) == value for key, value in inputs.items()):
+        policy = _up_to_date(path, old)
+    else:
+        began = time.monotonic()
+        result = dpc.train(model, seed)
+        policy = artifacts.save(path, inputs | asdict(result))
+        print(f"Trained in {time.monotonic() - began:.0f} s; test loss {result.test_loss:.4g}")
+        plots.training(Path(out) / "training.png", "Loss on simulated rollouts", result.history)
+        if result.ended == "interrupted":
+            raise JobError(f"training was interrupted; its best checkpoint is in {path}")
+        if result.ended == "diverged":
+            print(
+                "Training diverged, so its best checkpoint was kept. A lower train.rate may help."
+            )
+    verify(p, out=out)
+    return policy
+
+
+def verify(problem: Source = None, *, out: Where = "build") -> Document:
+    """Judge the integer controller and write verification.json. Raises JobError if it fails."""
+    p, path = _problem(problem), Path(out) / "verification.json"
+    model, c, policy = _policy(p, out)
+    verdict = _verdict(p, out, c, policy)
+    if not verdict:
+        trials, loops = (
+            run_experiment.trials(model, c, policy["seed"]),
+            run_experiment.loops(model, c),
+        )
+        float_rmse = run_experiment.trials(model, c, policy["seed"], integer=False).rmse
+        error = twin.sampled_error(c, fixed.quantise(c))
+        checks = verification.checks(p.verify, trials, loops, error, float_rmse)
+        verdict = {
+            "subject": _subject(p, c, policy),
+            "passed": all(check.passed for check in checks),
+            "checks": checks,
+            "report": verification.report(checks, float(trials.clamped.mean())),
+        }
+        verdict = artifacts.save(path, verdict)
+        plots.verdict(Path(out) / "verification.png", "Verification, in simulation", trials, loops)
+    print(verdict["report"])
+    if not verdict["passed"]:
+        failed = ", ".join(check["name"] for check in verdict["checks"] if not check["passed"])
+        raise JobError(f"verification failed on {failed}; docs/verification.md says what to try")
+    return verdict
+
+
+def export(problem: Source = None, *, out: Where = "build") -> codegen.Report:
+    """Write the controller as C into OUT/c."""
+    p = _problem(problem)
+    to = p.export
+    report = codegen.export(
+        _policy(p, out)[1],
+        Path(out) / "c",
+        kernel=to.kernel,
+        weights=to.weights,
+        board=to.target,
+        prefix=to.prefix,
+    )
+    print(f"Exported to {Path(out) / 'c'}. {report}")
+    return report
+
+
+def flash(problem: Source = None, *, out: Where = "build", port: str | None = None) -> Path | None:
+    """Export, build the Due image, and write it to the board if a real port is named."""
+    p = _problem(problem)
+    port = _port(p, port)
+    _, c = _cleared(p, out, port)
+    export(p, out=out)
+    if port == "sim":
+        print(f"Port {VIRTUAL[port]}: there is nothing to flash.")
+        return None
+    image = _image(p, out, c)
+    if port != "emulator":
+        device.flash(image, port)
+    print(f"{image}, {image.stat().st_size:,} B, is on port {VIRTUAL.get(port, port)}.")
+    return image
+
+
+def experiment(
+    problem: Source = None,
+    *,
+    reference: Where | None = None,
+    rig: str | None = None,
+    out: Where = "build",
+    port: str | None = None,
+    seed: int | None = None,
+) -> Document:
+    """Run the controller on the port, and write run.csv and metrics.json.
+
+    `reference` is a file, "potentiometer", or None for the problem's steps.
+    """
+    p, out = _problem(problem), Path(out)
+    port = _port(p, port)
+    model, c = _cleared(p, out, port)
+    region, knob = models.survey(model), reference == "potentiometer"
+    if knob and port in VIRTUAL:
+        raise InputError("only a real board has a potentiometer to turn; name its port")
+    tracked = [name for name, y in p.outputs.items() if y.setpoints]
+    r = (
+        logs.read_reference(Path(reference), tracked, p.period)
+        if reference and not knob
+        else run_experiment.steps(p, region)
+    )
+    if np.any(r < p.setpoints[:, 0]) or np.any(r > p.setpoints[:, 1]):
+        raise InputError(
+            f"the reference runs from {r.min():g} to {r.max():g}, outside the trained setpoints "
+            f"{p.setpoints.tolist()}; check its units, or widen `setpoints` and train again"
+        )
+    rig, plant = _stand_in(p, out, port, rig)
+    virtual = run_experiment.make_rig(plant, seed or 0)
+    if port == "sim":
+        run = run_experiment.simulate(virtual, c, r)
+    else:
+        run = run_experiment.on_board(
+            models.build(p, model.parameters),
+            port,
+            _image(p, out, c),
+            r[:, 0],
+            mode="potentiometer" if knob else "reference",
+            controller_hash=fixed.quantise(c).hash,
+            rig=virtual,
+            span=tuple(p.setpoints[0]),
+        )
+    _save_run(p, run, out / "run.csv", port)
+    metrics = run_experiment.scores(p, run, run_experiment.skipped(p, region, len(r)))
+    metrics |= {"port": port, "rig": rig, "step_cycles": run.cycles, "stopped": run.stopped}
+    write_atomically(out / "metrics.json", json.dumps(metrics, indent=1) + "\n")
+    where = f"{VIRTUAL[port]}, against the {rig}" if port in VIRTUAL else f"the board on {port}"
+    print(f"Experiment on {where}\n{run_experiment.summary(metrics)}")
+    plots.runs(out / "run.png", f"Experiment on {where}", p, {"run": run})
+    if run.stopped:
+        raise JobError(
+            f"the run ended early, and its samples are in {out / 'run.csv'}. {run.stopped}"
+        )
+    return metrics
+
+
+def compare(problem: Source = None, *, out: Where = "build") -> Document:
+    """Simulate the controller beside a tuned LQI and the optimum. The LQI is kept in OUT/lqi."""
+    p, out = _problem(problem), Path(out)
+    model, c, policy = _policy(p, out)
+    inputs = {key: policy[key] for key in ("trained_from", "seed")}
+    lqi = artifacts.previous(out / "lqi" / "policy.json")
+    if any(lqi.get(key) != value for key, value in inputs.items()) or lqi["ended"] != "finished":
+        write_atomically(out / "lqi" / "model.json", (out / "model.json").read_bytes())
+        linear = replace(model, problem=replace(p, controller=replace(p.controller, form="lqi")))
+        lqi = artifacts.save(
+            out / "lqi" / "policy.json", inputs | asdict(dpc.train(linear, policy["seed"]))
+        )
+        if lqi["ended"] == "interrupted":
+            raise KeyboardInterrupt
+    region = models.survey(model)
+    r, (cases, plants) = run_experiment.steps(p, region), run_experiment.mismatches(model, region)
+    runs = {
+        "DPC": run_experiment.follow(model, region, c, plants, r),
+        "LQI": run_experiment.follow(model, region, artifacts.controller_of(lqi), plants, r),
+        "optimal": run_experiment.floor(model, region, plants, r),
+    }
+    skip = run_experiment.skipped(p, region, len(r))
+    table = {
+        case: {name: run_experiment.scores(p, each[i], skip) for name, each in runs.items()}
+        for i, case in enumerate(cases)
+    }
+    write_atomically(out / "compare.json", json.dumps(table, indent=1) + "\n")
+    print(
+        f"Simulated RMSE (samples outside a limit)\n  {'':18}"
+        + "".join(f"{name:16}" for name in runs)
+        + "lower RMSE"
+    )
+    for case, row in table.items():
+        cells = "".join(f"{s['rmse']:.4g} ({s['violations']})".ljust(16) for s in row.values())
+        print(f"  {case:18}{cells}{'DPC' if row['DPC']['rmse'] < row['LQI']['rmse'] else 'LQI'}")
+    plots.runs(
+        out / "compare.png",
+        "Simulated, nominal plant",
+        p,
+        {name: each[0] for name, each in runs.items()},
+    )
+    return table
+
+
+def serve(problem: Source = None, *, out: Where = "build", seed: int | None = None) -> None:
+    """Run the emulated Due in real time on a pseudo-terminal, until Ctrl-C."""
+    p = _problem(problem)
+    _, c = _cleared(p, out, _port(p, "emulator"))
+    plant = _stand_in(p, out, "emulator", None)[1]
+    device.serve(_image(p, out, c), run_experiment.make_rig(plant, seed or 0))
+
+
+def run(
+    problem: Source = None,
+    *,
+    reference: Where | None = None,
+    rig: str | None = None,
+    out: Where = "build",
+    port: str | None = None,
+    seed: int | None = None,
+    **logs: Any,
+) -> Document:
+    """identify, train, flash, experiment. `logs` are the remaining options of `identify`."""
+    p = _problem(problem)
+    identify(p, out=out, port=port, seed=seed, **logs)
+    train(p, out=out, seed=seed)
+    flash(p, out=out, port=port)
+    return experiment(p, reference=reference, rig=rig, out=out, port=port, seed=seed)
+
+
+def _problem(problem: Source) -> Problem:
+    return problem if isinstance(problem, Problem) else load(problem)
+
+
+def _up_to_date(path: Path, document: Document) -> Document:
+    print(f"{path} is up to date.")
+    return document
+
+
+def _port(p: Problem, port: str | None) -> str:
+    """Hardware is used only when it is named."""
+    if port is None:
+        return "emulator" if p.board != "none" and device.can_emulate() else "sim"
+    if port.lower() in (*VIRTUAL, "auto"):
+        port = port.lower()
+    if port != "sim" and p.board == "none":
+        raise InputError(
+            f"port {port} needs the AeroShield firmware, and the problem has no `board`. Use "
+            "--port sim, and build the exported C into your own firmware."
+        )
+    return port
+
+
+def _read(p: Problem, path: Where, columns: Mapping[str, str]) -> records.Record:
+    log = logs.read_log(Path(path), [*p.outputs, *p.inputs], p.period, columns)
+    for note in log.notes:
+        print(note)
+    return records.Record(str(path), *np.hsplit(log.values, [len(p.outputs)]))
+
+
+def _record(p: Problem, out: Path, port: str, seed: int) -> tuple[list[Where], Path]:
+    """Two experiments, as in the paper: one to fit and one to validate."""
+    if p.networks and port in VIRTUAL:
+        raise InputError(
+            "a plant with learned terms has no virtual rig to record from; give --data"
+        )
+    image = None if port == "sim" else device.build_image(None, out / "recorder")
+    if image and port not in VIRTUAL:
+        device.flash(image, port)
+    paths = []
+    for i, name in enumerate(("identification", "validation")):
+        run = run_experiment.excite(models.virtual_rig(p), port, image, 2 * seed + i)
+        paths.append(_save_run(p, run, out / f"{name}.csv", port))
+        if run.stopped:
+            raise JobError(
+                f"the recording ended early, and its samples are in {paths[-1]}. {run.stopped}"
+            )
+    return [paths[0]], paths[1]
+
+
+def _save_run(p: Problem, run: run_experiment.Run, path: Path, port: str) -> Path:
+    """A real board's run also goes into OUT/recordings, under a name that is never used again."""
+    text, kept = run_experiment.to_csv(p, run), path
+    if port not in VIRTUAL:
+        folder = path.parent / "recordings"
+        taken = [file.stem.rpartition("-")[2] for file in folder.glob("*-*.csv")]
+        number = max((int(digits) for digits in taken if digits.isdecimal()), default=0) + 1
+        kept = folder / f"{path.stem}-{number:04}.csv"
+        write_atomically(kept, text)
+        print(f"Recorded {kept}")
+    write_atomically(path, text)
+    return kept
+
+
+def _model(p: Problem, out: Where) -> tuple[models.Model, Document]:
+    path = Path(out) / "model.json"
+    fitted = artifacts.load(path)
+    if fitted["plant"] != artifacts.plant_digest(p):
+        raise InputError(
+            f"{path} is stale: it is for another plant or problem; run `tinydpc identify`"
+        )
+    return models.for_control(models.build(p, fitted["parameters"])), fitted
+
+
+def _policy(p: Problem, out: Where) -> tuple[models.Model, Controller, Document]:
+    model, fitted = _model(p, out)
+    policy = artifacts.load(path := Path(out) / "policy.json")
+    for source, digest in artifacts.trained_from(p, fitted).items():
+        if policy["trained_from"][source] != digest:
+            raise InputError(f"{path} is stale: the {source} has changed; run `tinydpc train`")
+    return model, artifacts.controller_of(policy), policy
+
+
+def _subject(p: Problem, c: Controller, policy: Document) -> str:
+    return artifacts.digest(fixed.quantise(c).hash, policy["trained_from"], p.verify)
+
+
+def _verdict(p: Problem, out: Where, c: Controller, policy: Document) -> Document:
+    """The stored verdict, if it is about this very controller and these criteria."""
+    verdict = artifacts.previous(Path(out) / "verification.json")
+    return verdict if verdict.get("subject") == _subject(p, c, policy) else {}
+
+
+def _cleared(p: Problem, out: Where, port: str) -> tuple[models.Model, Controller]:
+    """The current controller, if it may run on the port."""
+    model, c, policy = _policy(p, out)
+    verdict = _verdict(p, out, c, policy)
+    if not verdict.get("passed"):
+        fault = "failed verification" if verdict else "has not been verified"
+        if port not in VIRTUAL:
+            raise JobError(
+                f"the controller {fault}, so it stays off a real board; see `tinydpc verify`"
+            )
+        print(f"This controller {fault}. It runs only because the port is virtual.")
+    return model, c
+
+
+def _image(p: Problem, out: Where, c: Controller) -> Path:
+    """The firmware has an export of its own, as the user's may have another prefix or target."""
+    folder = Path(out) / "firmware"
+    codegen.export(c, folder / "c", kernel=p.export.kernel, weights=p.export.weights)
+    return device.build_image(folder / "c", folder)
+
+
+def _stand_in(p: Problem, out: Where, port: str, rig: str | None) -> tuple[str, models.Model]:
+    """The plant behind a virtual port. A model of a real log stands for the user's own rig."""
+    model, fitted = _model(p, out)
+    if rig is None and port == "emulator" and fitted["recorded"].get("port") in VIRTUAL:
+        rig = "virtual"
+    if port not in VIRTUAL:
+        return "real rig", model
+    return (
+        ("virtual rig", models.virtual_rig(p)) if rig == "virtual" else ("identified model", model)
+    )

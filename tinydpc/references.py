@@ -1,0 +1,42 @@
+"""Random references of the kinds that users send, scaled so that the setpoints span [-1, 1]."""
+
+import numpy as np
+
+from tinydpc.arrays import Array
+
+EDGE = 0.6
+KINDS = {
+    "step": 0.5,
+    "small step": 0.12,
+    "two steps": 0.04,
+    "ramp": 0.12,
+    "wave": 0.12,
+    "flat": 0.1,
+}
+
+
+def continuation(last: Array, length: int, rng: np.random.Generator) -> Array:
+    """The next `length` samples, (length, outputs, batch), of references that stand at `last`.
+
+    Steps come early, so that the whole response to each is seen within the same rollout.
+    """
+    batch = last.shape[1]
+    kind = rng.choice(list(KINDS), batch, p=list(KINDS.values()))
+    t = np.arange(1, length + 1)[:, None, None] / length
+    first, second = 2 * rng.beta(EDGE, EDGE, (2, *last.shape)) - 1
+    first = np.where(kind == "small step", np.clip(last + 0.15 * first, -1, 1), first)
+    first = np.where(np.isin(kind, ["wave", "flat"]), last, first)
+    duration = np.where(kind == "ramp", 10 ** rng.uniform(-0.7, 0.4, batch), 1e-9)
+    progress = np.clip((t - rng.uniform(0, 0.08, batch)) / duration, 0, 1)
+    r = last + (first - last) * progress
+    r = np.where((kind == "two steps") & (t > rng.uniform(0.1, 0.5, batch)), second, r)
+    turns, phase = 10 ** rng.uniform(-0.7, 0.2, batch), rng.uniform(0, 2 * np.pi, last.shape)
+    wave = np.sin(2 * np.pi * turns * t + phase) - np.sin(phase)
+    size = (kind == "wave") * np.minimum(0.8, 0.3 / turns) * second
+    return np.asarray(np.clip(r + size * wave, -1, 1))
+
+
+def windows(r: Array, preview: int) -> Array:
+    """(time + preview, ny, batch) to (time, ny (preview + 1), batch): r[k], ..., r[k + preview]."""
+    length = len(r) - preview
+    return np.concatenate([r[j : j + length] for j in range(preview + 1)], axis=1)

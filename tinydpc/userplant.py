@@ -1,0 +1,83 @@
+"""Load a user's plant.py and call its functions on arrays and on the tape alike."""
+
+import ast
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tinydpc.arrays import Tensor
+from tinydpc.errors import InputError
+from tinydpc.schema import nearest
+from tinydpc.tape import Node
+
+
+class Parameters(dict[str, Any]):
+    """The `p` of a plant function: p.mass or p["mass"]."""
+
+    def __missing__(self, name: str) -> Any:
+        raise InputError(f"the problem file has no parameter {name}; {nearest(name, self)}")
+
+    def __getattr__(self, name: str) -> Any:
+        return self[name]
+
+
+def source(path: str) -> str:
+    """The file's code without its comments and layout."""
+    try:
+        return ast.unparse(ast.parse(Path(path).read_bytes()))
+    except (OSError, SyntaxError, ValueError) as error:
+        raise InputError(f"cannot read the plant file {path}: {error}") from None
+
+
+def load(path: str) -> dict[str, Any]:
+    """Run the file and return its names. It is never imported, so its name cannot clash."""
+    source(path)
+    names: dict[str, Any] = {"__name__": "tinydpc_plant", "__file__": path}
+    try:
+        exec(compile(Path(path).read_bytes(), path, "exec"), names)
+    except Exception as error:
+        raise _explain(error, path) from None
+    if not callable(names.get("plant")):
+        raise InputError(f"{path} must define plant(x, u, p)")
+    return names
+
+
+def call(function: Callable[..., Any], rows: int, signals: Sequence[Tensor], *rest: Any) -> Tensor:
+    """function(*signals, *rest) as a (rows, ...) array; each signal is (feature, ...)."""
+    try:
+        result = function(*map(_split, signals), *rest)
+        shape = signals[0].shape[1:]
+        single = isinstance(result, Node) or not np.iterable(result)
+        single = single or isinstance(result, np.ndarray) and result.shape == shape
+        values = [result] if single and not _holds_nodes(result) else list(result)
+        if len(values) != rows:
+            raise InputError(f"it returned {len(values)} value(s) where {rows} are needed")
+        return np.stack([np.broadcast_to(value, shape) for value in values])
+    except Exception as error:
+        raise _explain(error, function.__code__.co_filename, function.__name__) from None
+
+
+def _holds_nodes(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == object
+
+
+def _split(signal: Tensor) -> Tensor:
+    """A node's rows in an array of objects, which slices, unpacks and multiplies like any other."""
+    if not isinstance(signal, Node):
+        return signal
+    rows = np.empty(signal.shape[0], object)
+    for i in range(len(rows)):
+        rows[i] = signal[i]
+    return rows
+
+
+def _explain(error: BaseException, path: str, function: str = "") -> InputError:
+    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == path]
+    place = f"line {lines[-1]}" if lines else f"{function}()"
+    if isinstance(error.__cause__, InputError):  # NumPy wraps what a node raises on assignment
+        error = error.__cause__
+    kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+    return InputError(f"{path}, {place}: {kind}{error}")
