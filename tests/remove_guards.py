@@ -1,6 +1,7 @@
 """Remove each guard in turn, in a copy of the project, and check that a test then fails.
 
-Run it as `python tests/remove_guards.py`. It takes a few minutes.
+Run it as `python tests/remove_guards.py`. It takes about ten minutes.
+Words given as arguments select the guards whose text holds one of them.
 """
 
 import shutil
@@ -75,6 +76,7 @@ def verdict(copy):
 
 
 def main():
+    guards = [g for g in GUARDS if any(word in g[1] for word in sys.argv[1:] or [""])]
     unnoticed = 0
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch)
@@ -83,7 +85,7 @@ def main():
         for name in (HOST, "pyproject.toml"):
             shutil.copy(ROOT / name, copy)
         assert verdict(copy) is None, "a test fails with every guard in place"
-        for name, guard, replacement in GUARDS:
+        for name, guard, replacement in guards:
             source = (ROOT / name).read_text()
             assert source.count(guard) == 1, f"{name} does not hold {guard!r} exactly once"
             (copy / name).write_text(source.replace(guard, replacement))
@@ -91,7 +93,7 @@ def main():
             (copy / name).write_text(source)
             unnoticed += failure is None
             print(f"{name}: {guard.strip()[:50]!r}: {failure or 'NOT NOTICED'}", flush=True)
-    print(f"{len(GUARDS) - unnoticed} of {len(GUARDS)} removals were noticed")
+    print(f"{len(guards) - unnoticed} of {len(guards)} removals were noticed")
     return unnoticed > 0
 
 

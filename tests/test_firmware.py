@@ -85,7 +85,8 @@ def test_the_angle_is_right_wherever_the_sensor_wraps(mounting):
 
 def test_duty_is_the_vendors_square_law_in_8_bits():
     exact = 3.7 * np.sqrt(np.arange(256) / 255)
-    volts = [*exact, *np.random.default_rng(0).uniform(0, 3.7, 200), 1.85, 0.231, -3.0, 5.0, 1e30]
+    volts = [*exact, *np.random.default_rng(0).uniform(0, 3.7, 200), 1.85, 0.231]
+    volts += [-3.0, 5.0, 74.1, 1e30]  # unclipped, 74.1 V would wrap to a small count
     bench, duties = Bench(), []
     bench.at_sample[0] = sets("rig", "thrust", 0.0)
     bench.rig.angle = lambda: duties.append(bench.shield.duty) or bench.rig.position
@@ -128,29 +129,55 @@ def press_reset(bench):
     bench.due.reset(peripherals.RESET_PIN, hold=0.1)
 
 
-# Each limit is the period in which the fault appears plus what its guard needs.
 @pytest.mark.parametrize(
     "inject, cause, earliest, latest",
     [
         (cut_the_cable, Cause.HOST_SILENT, 0.23, 0.25),
         (babble, Cause.HOST_SILENT, 0.23, 0.25),
-        (sets("shield", "has_sensor", False), Cause.NO_SENSOR, 0, 0.0102),
-        (sets("shield", "sda_held", math.inf), Cause.NO_SENSOR, 0, 0.014),
-        (sets("shield", "has_magnet", False), Cause.NO_MAGNET, 0, 0.011),
-        (sets("rig", "sensor_error", 0.5), Cause.JUMP, 0, 0.011),
-        (sets("rig", "sensor_error", -0.5), Cause.JUMP, 0, 0.011),
         (press_reset, Cause.RESET, -1e-9, 1e-9),
     ],
 )
-def test_a_fault_stops_the_motor_in_time(inject, cause, earliest, latest):
+def test_a_silent_host_or_a_reset_stops_the_motor_in_time(inject, cause, earliest, latest):
     bench = Bench()
     bench.at_sample[50] = inject
     recording = bench.record(LEVEL)
     assert recording.stopped == protocol.EXPLANATIONS[cause]
     assert len(recording.y) > 50 and np.isfinite(recording.y).all()
     assert earliest <= bench.rig.last_on - bench.injected_at <= latest
+    assert_stays_off(bench, cause)
+
+
+@pytest.mark.parametrize(
+    "inject, cause, latest",
+    [
+        (sets("shield", "has_sensor", False), Cause.NO_SENSOR, 0.010),
+        (sets("shield", "sda_held", math.inf), Cause.NO_SENSOR, 0.014),
+        (sets("shield", "has_magnet", False), Cause.NO_MAGNET, 0.011),
+        (sets("rig", "sensor_error", 0.5), Cause.JUMP, 0.011),
+        (sets("rig", "sensor_error", -0.5), Cause.JUMP, 0.011),
+    ],
+    ids=["no answer", "stuck bus", "no magnet", "jump up", "jump down"],
+)
+def test_a_sensor_fault_stops_the_motor_at_the_next_sample(inject, cause, latest):
+    bench = Bench()
+    bench.at_sample[50] = inject
+    recording = bench.record(LEVEL)
+    assert recording.stopped == protocol.EXPLANATIONS[cause]
+    assert len(recording.y) == 51 and np.isfinite(recording.y).all()
+    # At worst the fault came straight after the last good reading.
+    last_good = max(time for time in bench.rig.read_at if time < bench.injected_at)
+    assert 0 < bench.rig.last_on - last_good <= latest
     bench.shield.has_sensor, bench.shield.has_magnet, bench.shield.sda_held = True, True, 0
     assert_stays_off(bench, cause)
+
+
+def test_a_step_that_nearly_fills_its_period_is_no_fault_and_cuts_no_frame():
+    bench, sent = Bench(), []
+    bench.to_host = lambda data: sent.append(data) or data
+    recording = bench.record([0.4, 0.4, 0.4, 0.4, board.TAKE_8_MS] * 5)
+    assert recording.stopped is None and np.isfinite(recording.y).all()
+    reports, tail = protocol.parse(b"".join(sent))
+    assert 32 * len(reports) + len(tail) == sum(map(len, sent))
 
 
 @pytest.mark.parametrize(
@@ -180,7 +207,7 @@ def test_the_fault_handler_stops_the_motor_without_relying_on_the_reset(monkeypa
         write(resets, name, value)
 
     monkeypatch.setattr(peripherals.Resets, "write", spy)
-    Bench().record([0.4] * 20 + [board.TRAP])
+    Bench().record([0.4] * 20 + [board.TRAP] + [0.4] * 20)
     assert duties == [0]
 
 

@@ -22,7 +22,7 @@ HASH = 0x1234ABCD
 COUNT = 2 * math.pi / 4096  # rad
 
 # References at which the test controller misbehaves.
-TRAP, HANG, TAKE_12_MS, TAKE_10_000_INSTRUCTIONS, RETURN_NAN = -1.0, -2.0, -3.0, -4.0, -5.0
+TRAP, HANG, TAKE_12_MS, TAKE_10_000_INSTRUCTIONS, RETURN_NAN, TAKE_8_MS = range(-1, -7, -1)
 
 _scratch = tempfile.TemporaryDirectory()
 
@@ -77,12 +77,14 @@ class Bench(EmulatedPort):
         super().__init__(Due(binary or image().read_bytes(), self.shield, **options))
         self.to_board = self.to_host = lambda data: data
         self.at_sample, self.injected_at = {}, None
+        self._give_up = math.inf
         self.report, self._tail = None, b""  # the board's last report, before any tampering
 
     def write(self, data):
         return super().write(self.to_board(data))
 
     def read(self, size=1):
+        assert self.due.now < self._give_up, "the run does not end"
         data = super().read(size)
         reports, self._tail = protocol.parse(self._tail + data)
         for self.report in reports:
@@ -96,6 +98,7 @@ class Bench(EmulatedPort):
 
     def record(self, samples, mode="reference", controller_hash=HASH, **options):
         samples = np.asarray(samples, float)
+        self._give_up = self.due.now + 60 + len(samples) / 100
         return device.record(self, samples, mode=mode, controller_hash=controller_hash, **options)
 
     def send_for(self, seconds, command=b""):

@@ -1,5 +1,5 @@
 /* Takes the place of an exported controller in the image that records open-loop experiments.
- * The host sees the hash of 0 and refuses to close the loop; if it did, the motor would stay off. */
+ * The host sees the hash of 0 and refuses to close the loop, in which the motor would be off. */
 #ifndef DPC_H
 #define DPC_H
 

@@ -1,5 +1,5 @@
 /* board.h on this computer, so that the portable code can run under the sanitisers.
- * Each period takes one command's worth of stdin. Reports go to stdout. The arm follows the duty. */
+ * Each period takes one command's worth of stdin. Reports go to stdout. The angle is the duty. */
 #include <assert.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -32,6 +32,9 @@ unsigned dpc_step(dpc_state *s, const float *y, const float *r, float *u)
     case -5:
         *u = __builtin_nanf("");
         return 1;
+    case -6:
+        spin(168000);
+        break;
     }
     return 0;
 }
