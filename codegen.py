@@ -232,3 +232,9 @@ def _write(folder: Path, files: dict[str, str]) -> None:
     for path in earlier:
         if path.name not in files:
             path.unlink()
+
+
+if __name__ == "__main__":
+    from tinydpc.cli import main_of
+
+    main_of("export")

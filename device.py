@@ -358,3 +358,9 @@ def _emulate(image: Path, rig: Rig | None) -> "Due":
         message = "The emulator needs Unicorn: pip install unicorn. Or use --port sim."
         raise InputError(message) from error
     return Due(image.read_bytes(), Shield(rig))
+
+
+if __name__ == "__main__":
+    from tinydpc.cli import main_of
+
+    main_of("flash")

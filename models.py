@@ -55,7 +55,7 @@ class Model:
     cost: Callable[[Tensor, Tensor, Tensor, Values], Tensor] | None = None
 
     def actuate(self, u: Tensor) -> Tensor:
-        """What the driver makes of a command, such as 8-bit PWM. Gradients pass straight through."""
+        """A command as the driver applies it, such as in 8 bits. Gradients pass through."""
         return u + stop_gradient(self.actuator(u) - u) if self.actuator else u
 
     def step(self, x: Tensor, u: Tensor, p: Values, seconds: Tensor = None) -> Tensor:

@@ -22,9 +22,8 @@ from tinydpc import (
     verification,
 )
 from tinydpc.arrays import Array, Tensor
-from tinydpc.controller import Controller, from_unit
+from tinydpc.controller import Controller, from_unit, to_unit
 from tinydpc.errors import InputError
-from tinydpc.models import Model, Rig
 from tinydpc.problem import Problem
 from tinydpc.region import Region
 
@@ -62,21 +61,17 @@ def steps(problem: Problem, region: Region) -> Array:
 
 def skipped(problem: Problem, region: Region, samples: int) -> int:
     """The samples of start-up that the RMSE leaves out; never the whole run."""
-    seconds = problem.experiment.skip
-    skip = (
-        SETTLING_TIMES // 2 * region.settling
-        if seconds is None
-        else round(seconds / problem.period)
-    )
+    seconds, default = problem.experiment.skip, SETTLING_TIMES // 2 * region.settling
+    skip = default if seconds is None else round(seconds / problem.period)
     return skip if skip < samples else 0
 
 
-def make_rig(model: Model, seed: int) -> Rig:
+def make_rig(model: models.Model, seed: int) -> models.Rig:
     region = models.survey(model)
-    return Rig(model, region.rest, region.noise, seed)
+    return models.Rig(model, region.rest, region.noise, seed)
 
 
-def simulate(rig: Rig, c: Controller, reference: Array) -> Run:
+def simulate(rig: models.Rig, c: Controller, reference: Array) -> Run:
     """The `sim` port: the integer controller, in Python, against a model."""
     integer, problem = twin.Twin(fixed.quantise(c)), rig.model.problem
     r = np.tile(c.y_range.mean(axis=1), (len(reference) + c.preview, 1))
@@ -87,11 +82,12 @@ def simulate(rig: Rig, c: Controller, reference: Array) -> Run:
         u, status = integer.step(y, r[k : k + c.preview + 1].reshape(-1, 1))
         rows.append((y[:, 0], u[:, 0], rig.x[:, 0].copy(), status[0]))
         rig.advance(rig.model.actuate(u), problem.period)
-    run = Run(reference, *map(np.array, zip(*rows, strict=True)))
+    y, u, x, status = map(np.array, zip(*rows, strict=True))
+    run = Run(reference, y, u, x, status)
     return run if np.isfinite(run.x).all() else replace(run, stopped="The model diverged.")
 
 
-def on_board(model: Model, port: str, image: Path, samples: Array, **options: Any) -> Run:
+def on_board(model: models.Model, port: str, image: Path, samples: Array, **options: Any) -> Run:
     """A run of the firmware, real or emulated; `options` are those of `device.run`."""
     got = device.run(port, image, samples, **options)
     r, y, u = got.r[:, None], got.y[:, None], got.u[:, None]
@@ -99,7 +95,7 @@ def on_board(model: Model, port: str, image: Path, samples: Array, **options: An
     return Run(r, y, u, _states_seen(model, y), got.status, cycles, got.stopped)
 
 
-def _states_seen(model: Model, y: Array) -> Array:
+def _states_seen(model: models.Model, y: Array) -> Array:
     """The states that a board's log shows: the measured one, and the one that is its rate."""
     problem = model.problem
     x = np.full((len(y), len(problem.states)), np.nan)
@@ -113,7 +109,7 @@ def _states_seen(model: Model, y: Array) -> Array:
     return x
 
 
-def excite(model: Model, port: str, image: Path | None, seed: int) -> Run:
+def excite(model: models.Model, port: str, image: Path | None, seed: int) -> Run:
     """One identification experiment: pseudo-random steps on the inputs.
 
     On `sim`, a plant that cannot be left alone is held by an LQI, and its reference is stepped.
@@ -142,10 +138,8 @@ def scores(problem: Problem, run: Run, skip: int) -> dict[str, Any]:
     """RMSE after the first `skip` samples, and how many samples of all broke a limit."""
     squares = (run.y[:, problem.tracked] - run.r)[skip if skip < len(run.r) else 0 :] ** 2
     squares = squares[np.isfinite(squares).all(axis=1)]
-    limits, both = (
-        np.vstack([problem.state_limits, problem.input_limits]),
-        np.hstack([run.x, run.u]),
-    )
+    limits = np.vstack([problem.state_limits, problem.input_limits])
+    both = np.hstack([run.x, run.u])
     return {
         "rmse": float(np.sqrt(squares.mean())) if squares.size else None,
         "rmse_by_output": np.sqrt(squares.mean(axis=0)).tolist() if squares.size else None,
@@ -163,10 +157,8 @@ def summary(metrics: dict[str, Any]) -> str:
         f"{metrics['flagged']} raised a status flag and {metrics['lost']} were lost"
     ]
     if cycles := metrics["step_cycles"]:
-        source = (
-            "estimated by the emulator" if metrics["port"] == "emulator" else "counted by the board"
-        )
-        lines.append(f"  Slowest control step: {cycles:,.0f} cycles, {source}")
+        source = "the emulator's estimate" if metrics["port"] == "emulator" else "the board's count"
+        lines.append(f"  Slowest control step: {cycles:,.0f} cycles, by {source}")
     return "\n".join(lines)
 
 
@@ -191,9 +183,13 @@ def to_csv(problem: Problem, run: Run) -> str:
 # ---- Verification ----
 
 
-def _integer_policy(integer: twin.Twin, scenario: dpc.Arrays, flags: list[Any]) -> dpc.Policy:
+def _integer_policy(
+    c: Controller, integer: twin.Twin, scenario: dpc.Arrays, flags: list[Any]
+) -> dpc.Policy:
+    spans = np.tile(c.y_range, (c.preview + 1, 1))
+
     def policy(k: int, s: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        u, status = integer.step(y, scenario["windows"][k])
+        u, status = integer.step(y, from_unit(scenario["windows"][k], spans))
         flags.append(status)
         return u, u, s  # the twin keeps its own state
 
@@ -201,11 +197,13 @@ def _integer_policy(integer: twin.Twin, scenario: dpc.Arrays, flags: list[Any]) 
 
 
 @np.errstate(all="ignore")
-def trials(model: Model, c: Controller, seed: int, integer: bool = True) -> verification.Trials:
-    """Random plants follow random references for four rollouts; then each holds its last setpoint."""
+def trials(
+    model: models.Model, c: Controller, seed: int, integer: bool = True
+) -> verification.Trials:
+    """Random plants follow random references for four rollouts, then hold the last setpoint."""
     problem, region, runs = model.problem, dpc.widened(model), model.problem.verify.runs
     rng = np.random.default_rng([seed, dpc.VERIFICATION])
-    episodes = dpc.Episodes(model, region, len(c.update), runs, rng, training=False)
+    episodes = dpc.Episodes(model, region, c, runs, rng, training=False)
     waiting = -(-SETTLING_TIMES * region.settling // episodes.length)
     bits, flags = twin.Twin(fixed.quantise(c), runs), [np.zeros(runs, int)]
     limits, span = problem.state_limits, np.diff(problem.setpoints)
@@ -213,7 +211,7 @@ def trials(model: Model, c: Controller, seed: int, integer: bool = True) -> veri
     for part in range(4 + integer * (waiting + 2)):
         scenario = episodes.draw(flat=part >= 4)
         policy = (
-            _integer_policy(bits, scenario, flags) if integer else dpc.float_policy(c, scenario)
+            _integer_policy(c, bits, scenario, flags) if integer else dpc.float_policy(c, scenario)
         )
         run = dpc.rollout(model, region, policy, scenario)
         episodes.advance(run.end)
@@ -229,7 +227,7 @@ def trials(model: Model, c: Controller, seed: int, integer: bool = True) -> veri
     )
 
 
-def loops(model: Model, c: Controller) -> list[stability.Loop]:
+def loops(model: models.Model, c: Controller) -> list[stability.Loop]:
     """The nominal closed loop, linearised at 13 setpoints along the range, and at its corners."""
     problem, region, p = model.problem, models.survey(model), model.parameters
     along = from_unit(np.linspace(-1, 1, 13)[None], problem.setpoints)
@@ -243,7 +241,7 @@ def loops(model: Model, c: Controller) -> list[stability.Loop]:
 # ---- Comparison ----
 
 
-def mismatches(model: Model, region: Region) -> tuple[list[str], dpc.Arrays]:
+def mismatches(model: models.Model, region: Region) -> tuple[list[str], dpc.Arrays]:
     """The model; its least certain parameter (or its gain) at either end; one sample of delay."""
     spreads, gain = dpc.spreads(model, region), model.problem.robustness.gain
     name = max(spreads, key=lambda name: spreads[name][1] / spreads[name][0], default="gain")
@@ -261,7 +259,7 @@ def mismatches(model: Model, region: Region) -> tuple[list[str], dpc.Arrays]:
 
 @np.errstate(all="ignore")
 def follow(
-    model: Model, region: Region, c: Controller, plants: dpc.Arrays, reference: Array
+    model: models.Model, region: Region, c: Controller, plants: dpc.Arrays, reference: Array
 ) -> list[Run]:
     """The integer controller on each of the plants, with the sensors' noise."""
     problem, length, batch = model.problem, len(reference), plants["lag"].shape[-1]
@@ -275,13 +273,13 @@ def follow(
         "load": np.tile(plants["offset"], (length, 1, 1)),
         "noise": noise,
         "r": r[:length],
-        "windows": references.windows(r, c.preview),
+        "windows": references.windows(to_unit(r, c.y_range), c.preview),
     }
     flags: list[Any] = []
     run = dpc.rollout(
         model,
         region,
-        _integer_policy(twin.Twin(fixed.quantise(c), batch), scenario, flags),
+        _integer_policy(c, twin.Twin(fixed.quantise(c), batch), scenario, flags),
         scenario,
     )
     x, y = (np.concatenate([a[:1], a[:-1]]) for a in (run.x, run.y))  # x[k], to go with r[k]
@@ -291,7 +289,7 @@ def follow(
     ]
 
 
-def floor(model: Model, region: Region, plants: dpc.Arrays, reference: Array) -> list[Run]:
+def floor(model: models.Model, region: Region, plants: dpc.Arrays, reference: Array) -> list[Run]:
     """Optimal responses to the steps of `reference`, for each plant.
 
     Each starts from the last level's equilibrium when the preview shows the step. The optimiser
@@ -323,6 +321,16 @@ def floor(model: Model, region: Region, plants: dpc.Arrays, reference: Array) ->
             us[k], xs[k + 1], ys[k + 1] = (a.swapaxes(1, 2) for a in best)
         runs.append(Run(reference, ys, us, xs, np.zeros(len(reference), int)))
     return runs
+
+
+def comparison(table: dict[str, dict[str, Any]]) -> str:
+    """`table` holds the scores of each controller in each case."""
+    names = "".join(f"{name:16}" for name in table["nominal"])
+    lines = ["Simulated RMSE (samples outside a limit)", f"  {'':18}{names}lower RMSE"]
+    for case, row in table.items():
+        cells = "".join(f"{s['rmse']:.4g} ({s['violations']})".ljust(16) for s in row.values())
+        lines.append(f"  {case:18}{cells}{min('DPC', 'LQI', key=lambda name: row[name]['rmse'])}")
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ from scipy.optimize import least_squares
 from tinydpc import adamw, autodiff, models, records, uncertainty
 from tinydpc.arrays import Array, Tensor
 from tinydpc.errors import JobError
-from tinydpc.models import Model
 from tinydpc.problem import UNBOUNDED, Parameter, Problem
 from tinydpc.progress import Progress
 from tinydpc.records import Record, Segments
@@ -40,12 +39,12 @@ def aprbs(samples: int, span: Array, dwell: int, rng: np.random.Generator) -> Ar
 
 @dataclass(frozen=True)
 class Fit:
-    model: Model
+    model: models.Model
     errors: dict[str, float | None]  # standard errors; None where the data cannot tell
     notes: list[str]
 
 
-def fit(model: Model, data: Sequence[Record]) -> Fit:
+def fit(model: models.Model, data: Sequence[Record]) -> Fit:
     """Fit every parameter that is not `fixed`, and any learned terms, to all records at once."""
     data = [part for record in data for part in records.unbroken(record)]
     if model.problem.networks:
@@ -77,8 +76,14 @@ def _bounds(entry: Parameter) -> tuple[float, float]:
 
 
 def _shoot(
-    model: Model, names: list[str], segments: Segments, x: Array, x_scale: Array, continuity: float = 0.0, caution: float = 0.0
-) -> tuple[Model, Array, Any]:
+    model: models.Model,
+    names: list[str],
+    segments: Segments,
+    x: Array,
+    x_scale: Array,
+    continuity: float = 0.0,
+    caution: float = 0.0,
+) -> tuple[models.Model, Array, Any]:
     """Least squares over the named parameters and the segments' initial states x, (nx, count).
 
     Each segment has three kinds of residual: its output errors, its end's distance from the next
@@ -90,7 +95,7 @@ def _shoot(
     scale = np.r_[[abs(entry.value) or 1.0 for entry in entries], np.tile(x_scale[:, 0], count)]
     joint = continuity * np.isin(np.arange(count), segments.linked) / x_scale
 
-    def residuals(z: Array, nudges: Array) -> Array:
+    def residuals(z: Array, nudges: Array) -> Tensor:
         """(copies, count, rows), with z's parameters and states moved by each row of `nudges`."""
         copies, start = len(nudges), z[n:].reshape(count, nx).T
         varied = dict(zip(names, np.repeat(z[:n] + nudges[:, :n], count, axis=0).T, strict=True))
@@ -114,7 +119,8 @@ def _shoot(
         following = sparse.coo_array((-joint.T.ravel(), (rows.ravel(), columns)), shape=own.shape)
         shared = sparse.csr_array(slopes[:, :, :n].reshape(count * height, n))
         prior = sparse.csr_array((caution / scale[:n], (range(n), range(n))), shape=(n, len(z)))
-        return sparse.vstack([sparse.hstack([shared, own.tocsr() + following]), prior], "csr")
+        whole = sparse.vstack([sparse.hstack([shared, own.tocsr() + following]), prior], "csr")
+        return whole if len(z) > 1 else whole.toarray()  # scipy's sparse solver needs two unknowns
 
     def all_residuals(z: Array) -> Array:
         drift = (z[:n] - [entry.value for entry in entries]) / scale[:n]
@@ -130,13 +136,13 @@ def _shoot(
         x_scale="jac",
         ftol=1e-5,
         max_nfev=60,
-        tr_options={"maxiter": 400},
+        tr_options={"maxiter": 400} if len(z) > 1 else {},
     )
     values = model.parameters | dict(zip(names, map(np.array, result.x[:n]), strict=True))
     return replace(model, parameters=values), model.bound(result.x[n:].reshape(count, nx).T), result
 
 
-def _first_states(model: Model, segments: Segments) -> tuple[Array, Array]:
+def _first_states(model: models.Model, segments: Segments) -> tuple[Array, Array]:
     """A first guess at each segment's initial state, and the scale of each state.
 
     A measured state is read off the data. Any other is its mean over a short simulation.
@@ -160,7 +166,7 @@ def _first_states(model: Model, segments: Segments) -> tuple[Array, Array]:
     return np.where(measured, x, states.mean(axis=0)), scale[:, None]
 
 
-def _initial_states(model: Model, segments: Segments, samples: int) -> tuple[Array, Array]:
+def _initial_states(model: models.Model, segments: Segments, samples: int) -> tuple[Array, Array]:
     """The states that explain each segment's first samples best, and the scale of each state."""
     x, x_scale = _first_states(model, segments.opening(samples))
     for length in (max(samples // 5, 4), samples):
@@ -169,7 +175,7 @@ def _initial_states(model: Model, segments: Segments, samples: int) -> tuple[Arr
 
 
 @np.errstate(all="ignore")
-def _growth(model: Model, data: Sequence[Record]) -> float:
+def _growth(model: models.Model, data: Sequence[Record]) -> float:
     """The log of the factor by which the slowest motion grows in a sample, amid the data."""
     segments = records.cut(data, 10)
     x, _ = _first_states(model, segments)
@@ -178,17 +184,17 @@ def _growth(model: Model, data: Sequence[Record]) -> float:
     return float(np.log(np.abs(np.linalg.eigvals(np.nan_to_num(a))).max()))
 
 
-def _segment_length(model: Model, data: Sequence[Record]) -> int:
+def _segment_length(model: models.Model, data: Sequence[Record]) -> int:
     """Short enough that an error grows no more than about tenfold along a segment."""
     return int(np.clip(2.3 / max(_growth(model, data), 1e-9), 15, SEGMENT))
 
 
-def _forgets(model: Model, data: Sequence[Record]) -> bool:
+def _forgets(model: models.Model, data: Sequence[Record]) -> bool:
     """Whether the model is stable, so that a free-running simulation can follow a record."""
     return _growth(model, data) < -1e-6
 
 
-def _descend(model: Model, segments: Segments) -> Model:
+def _descend(model: models.Model, segments: Segments) -> models.Model:
     """Adam on the mean square error of RK4 rollouts, for a plant with learned terms such as (7)."""
     settings, length = model.problem.identify, len(segments.u)
     x, x_scale = _initial_states(model, segments, 8)
@@ -251,7 +257,7 @@ class Score:
         return np.asarray(100 * (1 - self.rmse / (np.nanstd(self.measured, axis=0) + 1e-12)))
 
 
-def score(model: Model, data: Sequence[Record]) -> Score:
+def score(model: models.Model, data: Sequence[Record]) -> Score:
     """Simulate the records, choosing only the initial states, from the first 50 samples at most.
 
     An unstable or integrating model cannot follow a whole record, so it is restarted regularly.
@@ -265,13 +271,27 @@ def score(model: Model, data: Sequence[Record]) -> Score:
     x, _ = _initial_states(model, segments, min(SEGMENT, length // 2))
     _, y = models.simulate(model, x, segments.u)
     measured = np.where(segments.weight > 0, segments.y, np.nan)
-    return Score(*(np.moveaxis(a, 2, 0).reshape(-1, a.shape[1]) for a in (measured, y)), method)
+    measured, y = (np.moveaxis(a, 2, 0).reshape(-1, a.shape[1]) for a in (measured, y))
+    return Score(measured, y, method)
 
 
 @dataclass(frozen=True)
 class Identified(Fit):
     own: Score  # on the records that were fitted
     held_out: Score
+
+    def document(self) -> dict[str, Any]:
+        """The entries of model.json."""
+        return {
+            "parameters": self.model.parameters,
+            "standard_errors": self.errors,
+            "notes": self.notes,
+            "identification_fit": self.own.fit,
+            "identification_rmse": self.own.rmse,
+            "validation_fit": self.held_out.fit,
+            "validation_rmse": self.held_out.rmse,
+            "validation_method": self.held_out.method,
+        }
 
     def __str__(self) -> str:
         lines = []

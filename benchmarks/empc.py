@@ -24,9 +24,10 @@ from string import Template
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.linalg import expm, solve_discrete_are
+from scipy.linalg import solve_discrete_are
 
 from benchmarks.mpqp import Program, Region, explore
+from tinydpc import ROOT, models, problem
 from tinydpc.arrays import Array
 from tinydpc.files import write_atomically
 
@@ -91,16 +92,16 @@ def export(solution: Solution, folder: Path) -> None:
     write_atomically(folder / "dpc.h", header.substitute(hash=f"{zlib.crc32(source.encode()):#x}"))
 
 
+def linear_model(model: models.Model) -> tuple[Array, Array, Array, float]:
+    """A, B, x_op and u_op of a problem that has `linearise_at`."""
+    x, u = model.operating_point(np.array([model.problem.linearise_at]))
+    a, b, _ = model.linearise(x, u)
+    return a, b[:, 0], x[:, 0], u.item()
+
+
 def paper_model() -> tuple[Array, Array, Array, float]:
-    """A, B, x_op and u_op: equation (5) with Table 1, at pi/6, with a zero-order hold."""
-    g, damping, length, mass, gain = 9.81, 5.82e-4, 0.117, 0.0327, 0.05
-    angle = np.pi / 6
-    volts = float(np.sqrt(mass * g * np.sin(angle) / gain))
-    stiffness = g / length * np.cos(angle)
-    friction = damping / (mass * length**2)
-    thrust = 2 * gain * volts / (mass * length)
-    held = expm(PERIOD * np.array([[0, 1, 0], [-stiffness, -friction, thrust], [0, 0, 0]]))
-    return held[:2, :2], held[:2, 2], np.array([angle, 0.0]), volts
+    """Equation (5) with Table 1, at pi/6, with a zero-order hold."""
+    return linear_model(models.build(problem.load(ROOT / "examples" / "paper" / "linear.toml")))
 
 
 def _condense(

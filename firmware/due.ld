@@ -12,7 +12,7 @@ SECTIONS
     .text : { KEEP(*(.vectors)) *(.text*) *(.rodata*) } > flash
     .ARM.exidx : { *(.ARM.exidx*) } > flash
 
-    .data : ALIGN(4) { data_start = .; *(.data*) . = ALIGN(4); data_end = .; } > ram AT > flash
+    .data : ALIGN(4) { data_start = .; *(.data*) *(.ramfunc) . = ALIGN(4); data_end = .; } > ram AT > flash
     data_in_flash = LOADADDR(.data);
 
     .bss (NOLOAD) : ALIGN(4) { bss_start = .; *(.bss*) . = ALIGN(4); bss_end = .; } > ram

@@ -7,7 +7,7 @@ import numpy as np
 
 from tinydpc.arrays import Array, Tensor
 
-BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+BETA1, BETA2, EPSILON = 0.9, 0.99, 1e-8
 
 
 class AdamW:

@@ -30,6 +30,7 @@ from tinydpc import (
     twin,
     verification,
 )
+from tinydpc.arrays import Array
 from tinydpc.artifacts import Document
 from tinydpc.controller import Controller
 from tinydpc.errors import InputError, JobError
@@ -51,10 +52,8 @@ def init(folder: Where, example: str = "starter") -> Path:
     known = sorted(path.parent.name for path in ROOT.glob("examples/*/problem.toml"))
     if example not in known:
         raise InputError(f"there is no example {example}; {nearest(example, known)}")
-    files, folder = (
-        [ROOT / "examples" / example / name for name in ("plant.py", "problem.toml")],
-        Path(folder),
-    )
+    folder, source = Path(folder), ROOT / "examples" / example
+    files = [source / "plant.py", source / "problem.toml"]
     for file in files:
         if (folder / file.name).exists():
             raise InputError(f"{folder / file.name} exists; choose another folder")
@@ -84,70 +83,38 @@ def identify(
     p, path = _problem(problem), Path(out) / "model.json"
     old, plant = artifacts.previous(path), artifacts.plant_digest(p)
     data = [data] if isinstance(data, Where) else list(data)
-    rig = artifacts.digest(
-        {name: entry.rig for name, entry in p.parameters.items()}, p.inputs, p.outputs
-    )
     if keep and old and not data:
-        if old["plant"] == plant:
+        known = old["logs"]
+        own_logs = not old["recorded"] and all(Path(log).exists() for log in known["data"])
+        if old["plant"] == plant and not own_logs:
             return old
         if old["recorded"].get("port") not in VIRTUAL:
-            data, validate = old["logs"]["data"], old["logs"]["validate"]
-            columns, validate_columns = old["logs"]["columns"], old["logs"]["validate_columns"]
-    recorded: Document = {}
+            data, validate = known["data"], known["validate"]
+            columns, validate_columns = known["columns"], known["validate_columns"]
+    recorded, origin = {}, ", ".join(map(str, data))
     if not data:
         if validate:
             raise InputError("a validation log needs a log to fit as well: give --data")
         port = _port(p, port)
-        recorded = {
-            "port": port,
-            "seed": old.get("recorded", {}).get("seed", 0) if seed is None else seed,
-            "rig": rig,
-        }
+        seed = old.get("recorded", {}).get("seed", 0) if seed is None else seed
+        recorded = {"port": port, "seed": seed, "rig": artifacts.rig_digest(p)}
         if port in VIRTUAL and (old.get("plant"), old.get("recorded")) == (plant, recorded):
             return _up_to_date(path, old)
-        data, validate = _record(p, Path(out), port, recorded["seed"])
-    sources = {
-        "data": [str(Path(log).resolve()) for log in data],
-        "validate": validate and str(Path(validate).resolve()),
-        "columns": dict(columns or {}),
-        "validate_columns": dict(validate_columns or {}),
-    }
-    mapping = {} if recorded else p.identify.columns | dict(columns or {})
-    fitted = [_read(p, log, mapping) for log in data]
-    mapping |= {} if recorded else p.identify.validate_columns | dict(validate_columns or {})
-    held_out = _read(p, validate, mapping) if validate else None
-    sources["hashes"] = [
-        artifacts.file_digest(Path(log)) for log in filter(None, [*data, validate])
-    ]
+        data, validate = _record(p, Path(out), port, seed)
+        origin = f"experiments recorded on {VIRTUAL.get(port, port)}"
+    sources = artifacts.sources(data, validate, columns or {}, validate_columns or {})
     if (old.get("plant"), old.get("logs")) == (plant, sources):
         return _up_to_date(path, old)
 
-    result = sysid.identify(p, fitted, held_out)
-    origin = (
-        f"experiments recorded on {VIRTUAL.get(port or '', port)}"
-        if recorded
-        else ", ".join(map(str, data))
-    )
+    mapping = {} if recorded else p.identify.columns | sources["columns"]
+    fitted = [_read(p, log, mapping) for log in data]
+    mapping |= {} if recorded else p.identify.validate_columns | sources["validate_columns"]
+    result = sysid.identify(p, fitted, _read(p, validate, mapping) if validate else None)
     print(f"Identified from {origin}\n{result}")
-    document = {
-        "parameters": result.model.parameters,
-        "standard_errors": result.errors,
-        "notes": result.notes,
-        "identification_fit": result.own.fit,
-        "identification_rmse": result.own.rmse,
-        "validation_fit": result.held_out.fit,
-        "validation_rmse": result.held_out.rmse,
-        "validation_method": result.held_out.method,
-    }
-    saved = artifacts.save(path, document | {"plant": plant, "logs": sources, "recorded": recorded})
-    title = f"Validation: {result.held_out.method}"
-    plots.fit(
-        Path(out) / "fit.png",
-        title,
-        p,
-        result.held_out.measured,
-        {"model": result.held_out.simulated},
-    )
+    inputs, score = {"plant": plant, "logs": sources, "recorded": recorded}, result.held_out
+    saved = artifacts.save(path, result.document() | inputs)
+    title = f"Validation: {score.method}"
+    plots.fit(Path(out) / "fit.png", title, p, score.measured, {"model": score.simulated})
     return saved
 
 
@@ -169,9 +136,7 @@ def train(problem: Source = None, *, out: Where = "build", seed: int | None = No
         if result.ended == "interrupted":
             raise JobError(f"training was interrupted; its best checkpoint is in {path}")
         if result.ended == "diverged":
-            print(
-                "Training diverged, so its best checkpoint was kept. A lower train.rate may help."
-            )
+            print("Training diverged; its best checkpoint was kept. Try a lower train.rate.")
     verify(p, out=out)
     return policy
 
@@ -180,17 +145,15 @@ def verify(problem: Source = None, *, out: Where = "build") -> Document:
     """Judge the integer controller and write verification.json. Raises JobError if it fails."""
     p, path = _problem(problem), Path(out) / "verification.json"
     model, c, policy = _policy(p, out)
-    verdict = _verdict(p, out, c, policy)
+    verdict = artifacts.current_verdict(p, Path(out), policy)
     if not verdict:
-        trials, loops = (
-            run_experiment.trials(model, c, policy["seed"]),
-            run_experiment.loops(model, c),
-        )
+        trials = run_experiment.trials(model, c, policy["seed"])
+        loops = run_experiment.loops(model, c)
         float_rmse = run_experiment.trials(model, c, policy["seed"], integer=False).rmse
         error = twin.sampled_error(c, fixed.quantise(c))
         checks = verification.checks(p.verify, trials, loops, error, float_rmse)
         verdict = {
-            "subject": _subject(p, c, policy),
+            "subject": artifacts.subject(p, policy),
             "passed": all(check.passed for check in checks),
             "checks": checks,
             "report": verification.report(checks, float(trials.clamped.mean())),
@@ -255,13 +218,9 @@ def experiment(
     region, knob = models.survey(model), reference == "potentiometer"
     if knob and port in VIRTUAL:
         raise InputError("only a real board has a potentiometer to turn; name its port")
-    tracked = [name for name, y in p.outputs.items() if y.setpoints]
-    r = (
-        logs.read_reference(Path(reference), tracked, p.period)
-        if reference and not knob
-        else run_experiment.steps(p, region)
-    )
-    if np.any(r < p.setpoints[:, 0]) or np.any(r > p.setpoints[:, 1]):
+    r = _reference(p, reference) if reference and not knob else run_experiment.steps(p, region)
+    slack = 1e-6 * np.abs(p.setpoints).max(axis=1)  # a replayed run holds float32 values
+    if np.any(r < p.setpoints[:, 0] - slack) or np.any(r > p.setpoints[:, 1] + slack):
         raise InputError(
             f"the reference runs from {r.min():g} to {r.max():g}, outside the trained setpoints "
             f"{p.setpoints.tolist()}; check its units, or widen `setpoints` and train again"
@@ -301,14 +260,11 @@ def compare(problem: Source = None, *, out: Where = "build") -> Document:
     model, c, policy = _policy(p, out)
     inputs = {key: policy[key] for key in ("trained_from", "seed")}
     lqi = artifacts.previous(out / "lqi" / "policy.json")
-    if any(lqi.get(key) != value for key, value in inputs.items()) or lqi["ended"] != "finished":
+    if any(lqi.get(key) != value for key, value in inputs.items()):
         write_atomically(out / "lqi" / "model.json", (out / "model.json").read_bytes())
         linear = replace(model, problem=replace(p, controller=replace(p.controller, form="lqi")))
-        lqi = artifacts.save(
-            out / "lqi" / "policy.json", inputs | asdict(dpc.train(linear, policy["seed"]))
-        )
-        if lqi["ended"] == "interrupted":
-            raise KeyboardInterrupt
+        tuned = dpc.train(linear, policy["seed"])
+        lqi = artifacts.save(out / "lqi" / "policy.json", inputs | asdict(tuned))
     region = models.survey(model)
     r, (cases, plants) = run_experiment.steps(p, region), run_experiment.mismatches(model, region)
     runs = {
@@ -322,20 +278,9 @@ def compare(problem: Source = None, *, out: Where = "build") -> Document:
         for i, case in enumerate(cases)
     }
     write_atomically(out / "compare.json", json.dumps(table, indent=1) + "\n")
-    print(
-        f"Simulated RMSE (samples outside a limit)\n  {'':18}"
-        + "".join(f"{name:16}" for name in runs)
-        + "lower RMSE"
-    )
-    for case, row in table.items():
-        cells = "".join(f"{s['rmse']:.4g} ({s['violations']})".ljust(16) for s in row.values())
-        print(f"  {case:18}{cells}{'DPC' if row['DPC']['rmse'] < row['LQI']['rmse'] else 'LQI'}")
-    plots.runs(
-        out / "compare.png",
-        "Simulated, nominal plant",
-        p,
-        {name: each[0] for name, each in runs.items()},
-    )
+    print(run_experiment.comparison(table))
+    nominal = {name: each[0] for name, each in runs.items()}
+    plots.runs(out / "compare.png", "Simulated, nominal plant", p, nominal)
     return table
 
 
@@ -355,11 +300,11 @@ def run(
     out: Where = "build",
     port: str | None = None,
     seed: int | None = None,
-    **logs: Any,
+    **options: Any,
 ) -> Document:
-    """identify, train, flash, experiment. `logs` are the remaining options of `identify`."""
+    """identify, train, flash, experiment. `options` are the remaining ones of `identify`."""
     p = _problem(problem)
-    identify(p, out=out, port=port, seed=seed, **logs)
+    identify(p, out=out, port=port, seed=seed, **options)
     train(p, out=out, seed=seed)
     flash(p, out=out, port=port)
     return experiment(p, reference=reference, rig=rig, out=out, port=port, seed=seed)
@@ -393,6 +338,11 @@ def _read(p: Problem, path: Where, columns: Mapping[str, str]) -> records.Record
     for note in log.notes:
         print(note)
     return records.Record(str(path), *np.hsplit(log.values, [len(p.outputs)]))
+
+
+def _reference(p: Problem, path: Where) -> Array:
+    tracked = [name for name, y in p.outputs.items() if y.setpoints]
+    return logs.read_reference(Path(path), tracked, p.period)
 
 
 def _record(p: Problem, out: Path, port: str, seed: int) -> tuple[list[Where], Path]:
@@ -430,38 +380,19 @@ def _save_run(p: Problem, run: run_experiment.Run, path: Path, port: str) -> Pat
 
 
 def _model(p: Problem, out: Where) -> tuple[models.Model, Document]:
-    path = Path(out) / "model.json"
-    fitted = artifacts.load(path)
-    if fitted["plant"] != artifacts.plant_digest(p):
-        raise InputError(
-            f"{path} is stale: it is for another plant or problem; run `tinydpc identify`"
-        )
+    fitted = artifacts.current_model(p, Path(out))
     return models.for_control(models.build(p, fitted["parameters"])), fitted
 
 
 def _policy(p: Problem, out: Where) -> tuple[models.Model, Controller, Document]:
-    model, fitted = _model(p, out)
-    policy = artifacts.load(path := Path(out) / "policy.json")
-    for source, digest in artifacts.trained_from(p, fitted).items():
-        if policy["trained_from"][source] != digest:
-            raise InputError(f"{path} is stale: the {source} has changed; run `tinydpc train`")
-    return model, artifacts.controller_of(policy), policy
-
-
-def _subject(p: Problem, c: Controller, policy: Document) -> str:
-    return artifacts.digest(fixed.quantise(c).hash, policy["trained_from"], p.verify)
-
-
-def _verdict(p: Problem, out: Where, c: Controller, policy: Document) -> Document:
-    """The stored verdict, if it is about this very controller and these criteria."""
-    verdict = artifacts.previous(Path(out) / "verification.json")
-    return verdict if verdict.get("subject") == _subject(p, c, policy) else {}
+    policy = artifacts.current_policy(p, Path(out))
+    return _model(p, out)[0], artifacts.controller_of(policy), policy
 
 
 def _cleared(p: Problem, out: Where, port: str) -> tuple[models.Model, Controller]:
     """The current controller, if it may run on the port."""
     model, c, policy = _policy(p, out)
-    verdict = _verdict(p, out, c, policy)
+    verdict = artifacts.current_verdict(p, Path(out), policy)
     if not verdict.get("passed"):
         fault = "failed verification" if verdict else "has not been verified"
         if port not in VIRTUAL:
@@ -486,6 +417,8 @@ def _stand_in(p: Problem, out: Where, port: str, rig: str | None) -> tuple[str, 
         rig = "virtual"
     if port not in VIRTUAL:
         return "real rig", model
-    return (
-        ("virtual rig", models.virtual_rig(p)) if rig == "virtual" else ("identified model", model)
-    )
+    if port == "emulator":  # the firmware starts from a hanging arm, far from any linearisation
+        model = models.build(p, fitted["parameters"])
+    if rig == "virtual":
+        return "virtual rig", models.virtual_rig(p)
+    return "identified model", model

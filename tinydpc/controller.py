@@ -80,3 +80,11 @@ def step(c: Controller, s: Tensor, y: Tensor, window: Tensor) -> tuple[Tensor, T
     u = np.clip(demand, -1.0, 1.0)
     s = np.clip(c.update @ np.concatenate([v, u]), -1.0, 1.0)
     return from_unit(u, c.u_range), demand, s
+
+
+def steady_state(c: Controller, y: Array, u: Array) -> Array:
+    """Where the filter state comes to rest while the input is u and y stays at its reference."""
+    ns, y = len(c.update), to_unit(y, c.y_range)
+    rest = np.vstack([np.tile(y, (c.preview + 2, 1)), np.ones_like(y[:1]), to_unit(u, c.u_range)])
+    s = np.linalg.lstsq(np.eye(ns) - c.update[:, :ns], c.update[:, ns:] @ rest, rcond=1e-9)[0]
+    return np.asarray(np.clip(s, -1.0, 1.0))

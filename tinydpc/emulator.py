@@ -55,7 +55,7 @@ class Due:
         self.cpu.ctl_set_cpu_model(arm_const.UC_CPU_ARM_CORTEX_M3)
         self.cpu.mem_map(FLASH, FLASH_SIZE, unicorn.UC_PROT_READ | unicorn.UC_PROT_EXEC)
         self.cpu.mem_write(FLASH, image.ljust(FLASH_SIZE, b"\xff"))
-        self.cpu.mem_map(RAM, RAM_SIZE, unicorn.UC_PROT_READ | unicorn.UC_PROT_WRITE)
+        self.cpu.mem_map(RAM, RAM_SIZE)  # executable, for a network that is kept in RAM
         for base, size in BUSES:
             self.cpu.mmio_map(base, size, self._on_read, base, self._on_write, base)
         accesses = unicorn.UC_HOOK_MEM_READ | unicorn.UC_HOOK_MEM_WRITE

@@ -15,8 +15,6 @@ from tinydpc.controller import Controller, to_unit
 from tinydpc.problem import Problem
 from tinydpc.region import Region
 
-MEMORY = 3
-OS = 1.0
 HEADROOM = 3.0  # how many scales an estimate may stray beyond its equilibria before it is clamped
 
 
@@ -70,12 +68,12 @@ def _signals(c: Controller, ns: int) -> tuple[Array, Array, Array, Array]:
 
 @dataclass(frozen=True)
 class _Estimates:
-    """The observer at work, in the region's scales."""
+    """The observer at work, in the region's scales. The target is for r[k + preview]."""
 
     controller: Controller  # with `start` and `update`
-    errors: Tensor  # (x - xt, r[k + j] - r[k + preview] for each j, u[k-1] - ut)
-    innovation: Tensor
-    context: Tensor  # (r[k + preview], d)
+    errors: Tensor  # x - xt; r[k + j] - r[k + preview] for each j; u[k-1] - ut
+    surprises: Tensor  # the innovation; d - its running mean. Like `errors`, zero at rest.
+    context: Tensor  # r[k + preview]; the running mean of d, which tells how the plant differs
     feed_forward: Tensor  # ut, in the controller's scale
     tracking_error: Array  # y - r[k]
     reach: Array  # the range of each estimate in (x, d)
@@ -84,47 +82,41 @@ class _Estimates:
 def _estimate(
     problem: Problem, region: Region, model: observer.Observer, gain: Tensor, extra: int = 0
 ) -> _Estimates:
-    """s is the prior of (x, d), the previous input, and `extra` states left to the caller."""
+    """s is the prior of (x, d), the running mean of d, u[k-1], and the caller's `extra` states."""
     c, tracked = _blank(problem, region), problem.tracked
     (n, nu), nx, ny = model.b.shape, len(region.x), len(region.y)
-    steady = model.steady(
-        (region.steady_u - region.u) / region.u_scale, (region.steady_y - region.y) / region.y_scale
-    )
+    steady_u, steady_y = region.steady_u - region.u, region.steady_y - region.y
+    steady = model.steady(steady_u / region.u_scale, steady_y / region.y_scale)
     stray = np.abs(steady).max(axis=1, keepdims=True)
-    reach = np.vstack([stray[:nx] + HEADROOM, 2 * stray[nx:] + 0.2])
-    zoom = np.diff(c.y_range) / 2 / region.y_scale
-    u_mid = to_unit(region.u, c.u_range)
-    s, y, window, one = _signals(c, n + MEMORY * nu + extra)
+    reach = np.vstack([stray[:nx] + HEADROOM, 2 * stray[nx:] + 0.5])
+    zoom, u_mid = np.diff(c.y_range) / 2 / region.y_scale, to_unit(region.u, c.u_range)
+    s, y, window, one = _signals(c, n + ny + nu + extra)
     y, window = zoom * y, (zoom * window)[:, tracked]
-    prior, past = reach * s[:n], s[n : n + MEMORY * nu].reshape(MEMORY, nu, -1)
+    prior, d_mean, previous = reach * s[:n], reach[nx:] * s[n : n + ny], s[n + ny : n + ny + nu]
 
     innovation = y - model.c @ prior
     estimate = prior + gain @ innovation
-    context = np.concatenate([window[-1], np.eye(n)[nx:] @ estimate])
-    x_target, u_target = model.target[:nx] @ context, model.target[nx:] @ context
+    x, d = np.eye(n)[:nx] @ estimate, np.eye(n)[nx:] @ estimate
+    demands = np.concatenate([window[-1], d])
+    x_target, u_target = model.target[:nx] @ demands, u_mid * one + model.target[nx:] @ demands
     ahead = (window[:-1] - window[-1]).reshape(-1, one.size)
-    feed_forward = u_mid * one + u_target
-    errors = np.concatenate(
-        [np.eye(n)[:nx] @ estimate - x_target, ahead, *(u - feed_forward for u in past)]
-    )
 
-    # `update` multiplies (v, u). After a reset the plant is taken to be at rest where it is seen.
-    v, u = np.split(np.eye(one.size + nu), [one.size])
-    predicted = model.a @ estimate @ v + model.b @ (u - u_mid * one @ v)
-    seen, unit = np.split(np.eye(ny + 1), [ny])
-    at_rest = model.target[:, : len(tracked)] @ (zoom * seen)[tracked]
-    x = at_rest[:nx] + np.linalg.pinv(model.c[:, :nx]) @ (
-        zoom * seen - model.c[:, :nx] @ at_rest[:nx]
-    )
-    start = np.vstack([x / reach[:nx], 0 * seen, *[at_rest[nx:] + u_mid * unit] * MEMORY])
+    v, u = np.split(np.eye(one.size + nu), [one.size])  # `update` multiplies (v, u)
+    next_prior = model.a @ estimate @ v + model.b @ (u - u_mid * one @ v)
+    next_mean = (d_mean + (d - d_mean) / region.settling) @ v
+    update = np.concatenate([next_prior / reach, next_mean / reach[nx:], u])
+
+    # After a reset, the plant is taken to be at rest where it is first seen.
+    seen, unit = np.split(np.eye(ny + 1), [ny])  # `start` multiplies (y, 1)
+    x_rest, u_rest = np.split(model.target[:, : len(tracked)] @ (zoom * seen)[tracked], [nx])
+    x_rest += np.linalg.pinv(model.c[:, :nx]) @ (zoom * seen - model.c[:, :nx] @ x_rest)
+    start = np.vstack([x_rest / reach[:nx], 0 * seen, 0 * seen, u_rest + u_mid * unit])
     return _Estimates(
-        controller=replace(
-            c, start=start, update=np.concatenate([predicted / reach, u, *(past[:-1] @ v)])
-        ),
-        errors=errors,
-        innovation=innovation,
-        context=context,
-        feed_forward=feed_forward,
+        controller=replace(c, start=start, update=update),
+        errors=np.concatenate([x - x_target, ahead, previous - u_target]),
+        surprises=np.concatenate([innovation, d - d_mean]),
+        context=np.concatenate([window[-1], d_mean]),
+        feed_forward=u_target,
         tracking_error=y[tracked] - window[0],
         reach=reach,
     )
@@ -144,50 +136,56 @@ def _preview_gain(
     + |integral sum|^2, with the reference held beyond the preview.
     """
     nx, nu, nr = len(states), model.b.shape[1], len(problem.tracked)
-    sizes = [nx, nr * problem.controller.preview, MEMORY * nu, nr * (integral > 0), nu]
+    sizes = [nx, nr * problem.controller.preview, nu, nr * (integral > 0), nu]
     x, ahead, previous, total, u = np.split(np.eye(sum(sizes)), np.cumsum(sizes)[:-1])
     ahead_and_end = np.vstack([ahead, np.zeros((nr, sum(sizes)))])
     error = model.c[problem.tracked, :nx] @ x - ahead_and_end[:nr]
     x_next = model.a[:nx, :nx] @ x + model.b[:nx] @ u
-    motion = np.vstack([x_next, ahead_and_end[nr:], u, previous[:-nu], total + error[: len(total)]])
-    cost = np.vstack([error, effort * u, moves * (u - previous[:nu]), states * x, integral * total])
+    motion = np.vstack([x_next, ahead_and_end[nr:], u, total + error[: len(total)]])
+    cost = np.vstack([error, effort * u, moves * (u - previous), states * x, integral * total])
     return lq.regulator(motion[:, :-nu], motion[:, -nu:], cost[:, :-nu], cost[:, -nu:])
 
 
 def _default(problem: Problem, region: Region, rng: np.random.Generator) -> Design:
-    """u = ut + K errors + net(errors, context) - net(0, context); K starts as an LQ gain."""
+    """u = ut + K errors + net(errors, surprises, context) - net(0, 0, context).
+
+    K starts as an LQ gain, so even an unstable plant is held from the first rollout. The
+    observer's gain is trained too, as factors on the Kalman gain.
+    """
     model = observer.design(problem, region)
     (nx, nu), nr, ny = region.b.shape, len(problem.tracked), len(region.y)
     kalman = model.gain()
-    first_gain = _preview_gain(problem, model, 1.0, 1.0, np.full((nx, 1), 0.01))
-    reach = _estimate(problem, region, model, kalman).reach[:, 0]
-    # The features' ranges; a little over 2 lets a full-span step through unclamped.
-    blocks = [
-        reach[:nx] + 1,
-        [2.02] * (nr * problem.controller.preview),
-        [4.0] * (MEMORY * nu),
-        [1.0] * ny,
+    x_reach, d_reach = np.split(_estimate(problem, region, model, kalman).reach[:, 0], [nx])
+    blocks: list[
+        tuple[int, Tensor, Tensor]
+    ] = [  # how many features, their range, and their usual size
+        (nx, x_reach + 1, 1.0),  # x - xt
+        (nr * problem.controller.preview, 2.02, 2.0),  # a step across all setpoints is 2
+        (nu, 4.0, 1.0),  # u[k-1] - ut
+        (ny, 1.0, 0.2),  # the innovation
+        (ny, 2 * d_reach, d_reach),  # d - its mean
+        (nr, 1.01, 1.0),  # r
+        (ny, 1.01 * d_reach, d_reach / 2),  # the mean of d
     ]
-    spans = np.concatenate([*blocks, [1.01] * nr, 1.5 * reach[nx:]])[:, None]
+    spans = np.concatenate([np.resize(span, count) for count, span, _ in blocks])
+    usual = np.concatenate([np.resize(size, count) for count, _, size in blocks])
     is_context = np.arange(len(spans))[:, None] >= len(spans) - nr - ny
-    # The first layer starts out seeing each feature at its usual size, not its widest.
-    usual = np.r_[np.ones(nx), np.full(nr * problem.controller.preview, 2.0), np.ones(MEMORY * nu)]
-    usual = np.r_[usual, np.full(ny, 0.2), np.ones(nr), reach[nx:] / 2]
     layers = mlp.initialise([len(spans), *problem.controller.hidden, nu], rng)
     layers[-1] = (0.1 * layers[-1][0], layers[-1][1])
 
     def controller(w: Mapping[str, Tensor]) -> Controller:
-        e = _estimate(problem, region, model, kalman * np.exp(OS * w["observer"]))
+        e = _estimate(problem, region, model, kalman * np.exp(w["observer"]))
         (first, bias), *later = mlp.layers_of(w)
         return replace(
             e.controller,
-            features=np.concatenate([e.errors, e.innovation, e.context]) / spans,
+            features=np.concatenate([e.errors, e.surprises, e.context]) / spans[:, None],
             linear=e.feed_forward + w["gain"] @ e.errors,
-            layers=((first * (spans.T / usual), bias), *later),
+            layers=((first * (spans / usual), bias), *later),  # it learns on usual sizes
             context=is_context.astype(float),
         )
 
-    return Design({"observer": 0 * kalman, "gain": first_gain, **mlp.named(layers)}, controller)
+    gain = _preview_gain(problem, model, effort=1.0, moves=1.0, states=np.full((nx, 1), 0.01))
+    return Design({"observer": 0 * kalman, "gain": gain, **mlp.named(layers)}, controller)
 
 
 def lqi(problem: Problem, region: Region) -> Design:

@@ -6,11 +6,15 @@ from scipy.linalg import solve_discrete_are
 from tinydpc.arrays import Array
 
 
+def cost_to_go(a: Array, b: Array, h: Array, d: Array) -> Array:
+    """The P for which x' P x is the least sum of |h x + d u|^2 along x <- a x + b u."""
+    return np.asarray(solve_discrete_are(a, b, h.T @ h, d.T @ d, s=h.T @ d))
+
+
 def regulator(a: Array, b: Array, h: Array, d: Array) -> Array:
-    """The K of u = K x that minimises the sum of |h x + d u|^2 along x' = a x + b u."""
-    q, r, s = h.T @ h, d.T @ d, h.T @ d
-    cost = solve_discrete_are(a, b, q + 1e-12 * np.diag(np.diag(q)), r, s=s)
-    return -np.linalg.solve(r + b.T @ cost @ b, b.T @ cost @ a + s.T)
+    """The K of the control u = K x that attains `cost_to_go`."""
+    p = cost_to_go(a, b, h, d)
+    return np.asarray(-np.linalg.solve(d.T @ d + b.T @ p @ b, b.T @ p @ a + d.T @ h))
 
 
 def kalman(a: Array, c: Array, process: Array, sensor: Array) -> Array:

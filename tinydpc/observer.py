@@ -41,7 +41,7 @@ class Observer:
     def steady(self, u: Array, y: Array) -> Array:
         """Where the estimate of (x, d) comes to rest under a constant u and y."""
         left = np.vstack([np.eye(len(self.a)) - self.a, self.c])
-        return np.linalg.lstsq(left, np.vstack([self.b @ u, y]), rcond=None)[0]
+        return np.asarray(np.linalg.lstsq(left, np.vstack([self.b @ u, y]), rcond=None)[0])
 
 
 def design(problem: Problem, region: Region) -> Observer:

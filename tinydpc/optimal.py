@@ -26,7 +26,8 @@ def trajectories(
     `step(x, u)` gives the next state and output. L-BFGS-B keeps the input limits exactly, from
     the first `guess`, and a penalty that is tightened in stages keeps the state limits.
     """
-    limits, tracked = problem.state_limits, np.isin(np.arange(len(region.y)), problem.tracked)
+    limits = problem.state_limits + 1e-3 * region.x_scale * [1, -1]  # a penalty gives a little
+    tracked = np.isin(np.arange(len(region.y)), problem.tracked)
 
     def cost_and_gradient(v: dict[str, Tensor]) -> dict[str, Tensor]:
         u, state, rows = from_unit(v["u"], problem.input_limits), x, []

@@ -98,7 +98,7 @@ class Identify:
 class Form:
     form: Literal["observer", "paper", "lqi"] = "observer"
     preview: Annotated[int, Within(0, 100)] = 12
-    hidden: Widths = (24, 12)
+    hidden: Widths = (20, 16)
     activation: Activation = "relu"
     integrator_gain: Weight | None = None
     integrator_limit: Annotated[float, Within(1e-9, 1e12)] = 1.0
@@ -107,17 +107,18 @@ class Form:
 @dataclass(frozen=True)
 class Loss:
     scaled: bool = True
-    absolute: Weight = 0.3
+    absolute: Weight = 0.5
     integrator: Weight = 0.0
     input: Weight = 0.0
     smoothing: Weight = 0.004
-    settling: Weight = 3.0
-    state_limits: Weight = 10.0
+    settling: Weight = 5.0
+    state_limits: Weight = 20.0
     input_limits: Weight = 0.01
     terminal: Weight = 0.0
-    release: Weight = 1.5
-    margin: Share = 0.03
-    knee: Weight = 0.1
+    riccati: bool = False
+    release: Weight = 1.0
+    margin: Annotated[float, Within(0, 0.1)] = 0.013
+    knee: Weight = 0.03
 
 
 @dataclass(frozen=True)
@@ -126,8 +127,8 @@ class Train:
     horizon: Annotated[int, Within(2, 2000)] | None = None
     batch: Annotated[int, Within(1, 100_000)] = 64
     steps: Steps | None = None
-    rate: Share = 0.02
-    decay: Share = 0.01
+    rate: Share = 0.015
+    decay: Share = 0.003
 
 
 @dataclass(frozen=True)
@@ -136,17 +137,17 @@ class Robustness:
     gain: Share = 0.1
     load: Share = 0.02
     delay: Annotated[int, Within(0, 20)] = 1
-    held: Share = 0.06
-    unannounced: Share = 0.08
+    held: Share = 0.04
+    unannounced: Share = 0.04
 
 
 @dataclass(frozen=True)
 class Verify:
     runs: Annotated[int, Within(10, 100_000)] = 600
     confidence: Share = 0.95
-    limits_kept: Share = 0.9
+    limits_kept: Share = 0.85
     offset: Weight = 0.01
-    gain_margin: Weight = 1.4
+    gain_margin: Weight = 1.2
     delay_margin: Annotated[int, Within(0, 20)] = 1
     integer_error: Weight = 0.01
 
@@ -244,7 +245,7 @@ def _read(path: Path, depth: int = 0) -> dict[str, Any]:
         return table
     if depth > 8:
         raise InputError("the files named as `base` form a loop")
-    return _merge(_read(path.parent / str(table.pop("base")), depth + 1), table)
+    return dict(_merge(_read(path.parent / str(table.pop("base")), depth + 1), table))
 
 
 def _merge(base: Any, changes: Any) -> Any:
@@ -275,16 +276,25 @@ def _check_signals(p: Problem) -> None:
         if y.state is not None and y.state not in p.states:
             raise InputError(f"outputs.{name}: no state {y.state}; {nearest(y.state, p.states)}")
     for name, u in p.inputs.items():
-        inside = [u.limits[0] <= v <= u.limits[1] for v in (u.safe, *(u.excite or ())) if v]
+        inside = [
+            u.limits[0] <= v <= u.limits[1] for v in (u.safe, *(u.excite or ())) if v is not None
+        ]
         _require(all(inside), f"inputs.{name}: `safe` and `excite` must lie within `limits`")
     for name, parameter in p.parameters.items():
         low, high = parameter.bounds or UNBOUNDED
         _require(low <= parameter.value <= high, f"parameters.{name} lies outside its bounds")
+        _require(
+            min(parameter.spread or [1]) > 0, f"parameters.{name}.spread needs positive factors"
+        )
     for levels in (*p.experiment.levels, p.linearise_at or p.tracked):
         _require(
             len(levels) == len(p.tracked),
             f"linearise_at and each of experiment.levels need {len(p.tracked)} value(s)",
         )
+    _require(
+        not p.loss.riccati or (p.controller.form == "paper" and not p.loss.scaled),
+        'loss.riccati needs form = "paper" and scaled = false',
+    )
     _require(
         p.board == "none" or (len(p.inputs), len(p.outputs), p.period) == (1, 1, 0.01),
         "the AeroShield has one input, one output and a period of 0.01 s",

@@ -33,7 +33,9 @@ class Segments:
     starts: list[int]  # a number for each segment's first sample, the same however records are cut
 
     def opening(self, length: int) -> "Segments":
-        return Segments(self.y[:length], self.weight[:length], self.u[:length], self.linked[:0], self.starts)
+        return Segments(
+            self.y[:length], self.weight[:length], self.u[:length], self.linked[:0], self.starts
+        )
 
 
 def unbroken(record: Record) -> list[Record]:
@@ -89,8 +91,8 @@ def check(problem: Problem, records: Sequence[Record], moving: bool = True) -> N
     for name, values in zip([*problem.inputs, *problem.outputs], both.T, strict=True):
         if np.nanmin(values) == np.nanmax(values) and (moving or name in problem.outputs):
             raise InputError(
-                f"{name} is constant in {', '.join(record.name for record in records)}, so it shows "
-                "nothing of the plant. Check the columns, or record again with the input moving."
+                f"{name} is constant in {', '.join(record.name for record in records)}, so it "
+                "shows nothing of the plant. Check the columns, or record with the input moving."
             )
 
 

@@ -4,14 +4,13 @@ import numpy as np
 
 from tinydpc.arrays import Array
 
-EDGE = 0.6
 KINDS = {
-    "step": 0.5,
-    "small step": 0.12,
-    "two steps": 0.04,
-    "ramp": 0.12,
-    "wave": 0.12,
-    "flat": 0.1,
+    "step": 0.55,
+    "small step": 0.08,
+    "two steps": 0.03,
+    "ramp": 0.1,
+    "wave": 0.1,
+    "flat": 0.14,
 }
 
 
@@ -23,7 +22,8 @@ def continuation(last: Array, length: int, rng: np.random.Generator) -> Array:
     batch = last.shape[1]
     kind = rng.choice(list(KINDS), batch, p=list(KINDS.values()))
     t = np.arange(1, length + 1)[:, None, None] / length
-    first, second = 2 * rng.beta(EDGE, EDGE, (2, *last.shape)) - 1
+    # Levels crowd towards the ends of the range, where limits and stability are hardest to keep.
+    first, second = 2 * rng.beta(0.6, 0.6, (2, *last.shape)) - 1
     first = np.where(kind == "small step", np.clip(last + 0.15 * first, -1, 1), first)
     first = np.where(np.isin(kind, ["wave", "flat"]), last, first)
     duration = np.where(kind == "ramp", 10 ** rng.uniform(-0.7, 0.4, batch), 1e-9)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tinydpc.arrays import Tensor
-from tinydpc.tape import Node, Tape, unsupported
+from tinydpc.tape import COMPARISONS, Node, Tape, unsupported
 
 Buffer = NDArray[Any]
 Call = Callable[[], object]
@@ -48,6 +48,7 @@ class Program:
         results = {name: tape.lift(x) for name, x in function(dict(sources)).items()}
         self._inputs = {name: _allocate(node.shape, dtype) for name, node in sources.items()}
         self._calls: list[Call] = []
+        self._loaded: dict[str, Tensor] = {}  # a read-only array that is loaded cannot be stale
         buffers = self._schedule(_needed(tape, list(results.values())), results, dtype)
         self._outputs = {name: buffers[id(node)] for name, node in results.items()}
         self._load(inputs)
@@ -62,7 +63,8 @@ class Program:
 
     def _load(self, inputs: Mapping[str, Tensor]) -> None:
         for name, value in inputs.items():
-            self._inputs[name][...] = value
+            if value is not self._loaded.get(name) or np.asarray(value).flags.writeable:
+                self._inputs[name][...] = self._loaded[name] = value
 
     def _schedule(
         self, nodes: list[Node], results: Mapping[str, Node], dtype: DTypeLike
@@ -113,12 +115,20 @@ class Program:
 
 
 def _needed(tape: Tape, results: list[Node]) -> list[Node]:
-    """The nodes that the results depend on, in tape order."""
+    """The nodes that the results depend on, in the order in which to compute them.
+
+    That is tape order, but a comparison moves up to just after its arguments: the backward pass
+    then keeps a small mask, where it would have kept the numbers.
+    """
     needed = set(map(id, results))
     for node in reversed(tape.nodes.values()):
         if id(node) in needed:
             needed.update(map(id, node.args))
-    return [node for node in tape.nodes.values() if id(node) in needed]
+    place: dict[int, int] = {}
+    for index, node in enumerate(tape.nodes.values()):
+        early = node.op in COMPARISONS
+        place[id(node)] = max(place[id(arg)] for arg in node.args) if early else index
+    return sorted((n for n in tape.nodes.values() if id(n) in needed), key=lambda n: place[id(n)])
 
 
 def _allocate(shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
@@ -144,8 +154,7 @@ def _calls(node: Node, args: list[Buffer], out: Buffer) -> list[Call]:
         case "maximum" | "minimum":
             return [partial(getattr(np, node.op), *args, out=out)]
         case "clip":
-            x, low, high = args
-            return [partial(np.maximum, x, low, out=out), partial(np.minimum, out, high, out=out)]
+            return [partial(args[0].clip, *args[1:], out)]
         case "where":
             test, a, b = args
             return [partial(out.__setitem__, ..., b), partial(np.copyto, out, a, where=test)]

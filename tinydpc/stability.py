@@ -7,7 +7,7 @@ import numpy as np
 
 from tinydpc import controller, newton
 from tinydpc.arrays import Array
-from tinydpc.controller import Controller, to_unit
+from tinydpc.controller import Controller
 
 MAX_GAIN, MAX_DELAY = 10.0, 20  # margins are searched this far
 
@@ -33,28 +33,20 @@ def examine(
     window = np.tile(controller.scale_reference(c, r), (c.preview + 1, 1))
 
     def loop(state: Array, applied: Array | None = None) -> tuple[Array, Array]:
-        """The next (x, s), and the command. With `applied`, the loop is cut at the plant's input."""
+        """The next (x, s), and the command. `applied` cuts the loop at the plant's input."""
         command, _, s = controller.step(c, state[nx:], output(state[:nx]), window)
         return np.vstack([step(state[:nx], command if applied is None else applied), s]), command
 
-    ns = len(c.update)
-    driven = c.update[:, ns:] @ np.vstack(
-        [to_unit(r, c.y_range), window, [1], to_unit(u, c.u_range)]
-    )
-    s = np.linalg.lstsq(np.eye(ns) - c.update[:, :ns], driven, rcond=1e-9)[0]
+    s = controller.steady_state(c, r, u)
     state, found = newton.solve(lambda state: loop(state)[0] - state, np.vstack([x, s]))
     if not found[0]:
         return Loop(r[:, 0], np.inf, 0.0, 0, np.zeros((0, 2)))
 
     n, nu = len(state), len(u)
-    cut = newton.jacobian(
-        lambda z: np.vstack(loop(z[:n], z[n:])), np.vstack([state, loop(state)[1]])
-    )[0]
-    a, b, k = (
-        cut[:n, :n],
-        cut[:n, n:],
-        cut[n:, :n],
-    )  # state' = a state + b applied; command = k state
+    point = np.vstack([state, loop(state)[1]])
+    cut = newton.jacobian(lambda z: np.vstack(loop(z[:n], z[n:])), point)[0]
+    # The next state is a state + b applied, and the command is k state.
+    a, b, k = cut[:n, :n], cut[:n, n:], cut[n:, :n]
 
     def with_gain(factor: float, which: int) -> Array:
         return np.asarray(a + b * np.where(np.arange(nu) == which, factor, 1.0) @ k)

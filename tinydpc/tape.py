@@ -1,7 +1,7 @@
 """The tape: NumPy code that is run on `Node`s is written down instead of computed.
 
-A node is one array operation. Broadcasting is made an operation of its own, so every
-element-wise operation sees arguments of one shape. `autodiff` extends a tape with its backward
+A node is one array operation. Broadcasting is made an operation of its own, so the arguments of
+an element-wise operation have one shape. `autodiff` extends a tape with its backward
 pass, and `replay` runs it.
 """
 
@@ -21,6 +21,7 @@ Shape = tuple[int, ...]
 
 COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 LOGIC = {"bitwise_and", "bitwise_or", "invert", "logical_and", "logical_or", "logical_not"}
+NEUTRAL = {"add": 0.0, "subtract": 0.0, "multiply": 1.0, "divide": 1.0}
 
 
 class Tape:
@@ -61,6 +62,8 @@ class Node(NDArrayOperatorsMixin):
             a, b = map(self.tape.lift, args)
             if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
                 raise ValueError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
+            if _is_constant(a, 0.0):
+                return self.tape.lift(np.zeros((a.shape[0], b.shape[1])))
             return self.tape.record("matmul", (a, b), (a.shape[0], b.shape[1]))
         if ufunc is np.power and isinstance(args[1], int | float) and args[1] == 2:
             return _elementwise("square", args[0])
@@ -125,12 +128,25 @@ def _broadcast(x: Node, shape: Shape) -> Node:
     return x.tape.record("broadcast", (x,), shape)
 
 
+def _is_constant(x: Node, value: float) -> bool:
+    return x.op == "constant" and bool(np.all(np.frombuffer(x.option) == value))
+
+
 def _elementwise(op: str, *values: Tensor) -> Node:
     args = _lift_all(values)
     shapes = {arg.shape for arg in args} - {()}
     shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    if op in NEUTRAL:  # x + 0 and x * 1 need no work
+        for x, other in (args, args[::-1]) if op in ("add", "multiply") else (args,):
+            if _is_constant(other, NEUTRAL[op]):
+                return _broadcast(x, shape)
     if op not in LOGIC:
-        args = [_broadcast(arg, shape) for arg in args]
+        # A plain number can stay one, except where NumPy has no quick loop for that.
+        quick = op not in ("maximum", "minimum")
+        args = [
+            a if quick and a.op == "constant" and not a.shape else _broadcast(a, shape)
+            for a in args
+        ]
     return args[0].tape.record(op, tuple(args), shape)
 
 

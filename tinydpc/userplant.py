@@ -50,9 +50,8 @@ def call(function: Callable[..., Any], rows: int, signals: Sequence[Tensor], *re
     try:
         result = function(*map(_split, signals), *rest)
         shape = signals[0].shape[1:]
-        single = isinstance(result, Node) or not np.iterable(result)
-        single = single or isinstance(result, np.ndarray) and result.shape == shape
-        values = [result] if single and not _holds_nodes(result) else list(result)
+        several = _is_sequence(result) or len(getattr(result, "shape", ())) > len(shape)
+        values = list(_split(result)) if several else [result]
         if len(values) != rows:
             raise InputError(f"it returned {len(values)} value(s) where {rows} are needed")
         return np.stack([np.broadcast_to(value, shape) for value in values])
@@ -60,8 +59,8 @@ def call(function: Callable[..., Any], rows: int, signals: Sequence[Tensor], *re
         raise _explain(error, function.__code__.co_filename, function.__name__) from None
 
 
-def _holds_nodes(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype == object
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object)
 
 
 def _split(signal: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ def lower_bound(successes: int, runs: int, confidence: float) -> float:
 
 
 def checks(
-    criteria: Verify, trials: Trials, loops: Sequence[Loop], integer_error: float, float_rmse: float
+    criteria: Verify, trials: Trials, loops: Sequence[Loop], integer_error: float, rmse: float
 ) -> list[Check]:
     kept, runs = int(trials.kept.sum()), len(trials.kept)
     share = lower_bound(kept, runs, criteria.confidence)
@@ -84,7 +84,7 @@ def checks(
         Check(
             "integer error",
             integer_error <= criteria.integer_error,
-            f"{integer_error:.3%} of the input span; RMSE {trials.rmse:.2%}, float {float_rmse:.2%}",
+            f"{integer_error:.3%} of the input span; RMSE {trials.rmse:.2%} (float {rmse:.2%})",
             f"<= {criteria.integer_error:.2%}",
         ),
     ]
@@ -98,9 +98,9 @@ def report(found: Sequence[Check], clamped: float) -> str:
     verdict = "PASSED" if all(check.passed for check in found) else "FAILED"
     return "\n".join(
         [
-            f"Verification {verdict}: the integer controller, on plants and references new to it",
+            f"Verification {verdict}: the integer controller, on unseen plants and references",
             *rows,
-            f"  An estimate or feature was clamped to its trained range in {clamped:.1%} of the runs.",
+            f"  Signals were clamped to their trained range in {clamped:.1%} of the runs.",
             f"  {CAVEAT}",
         ]
     )

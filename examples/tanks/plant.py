@@ -1,4 +1,4 @@
-"""Two tanks in cascade. A pump fills the upper one; part of what overflows it lands in the lower."""
+"""Two tanks in cascade. A pump fills the upper one; some of its overflow lands in the lower."""
 
 import numpy as np
 

@@ -1,0 +1,134 @@
+"""Gradients against central differences of plain NumPy, in float64."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import expit
+
+from tinydpc import autodiff, mlp
+from tinydpc.adamw import AdamW
+from tinydpc.errors import InputError
+from tinydpc.replay import Program
+from tinydpc.tape import stop_gradient
+
+UNARY = "positive negative square sqrt exp log log10 log1p sin cos tan arcsin arccos arctan sinh"
+UNARY += " cosh tanh radians deg2rad degrees rad2deg absolute sign floor ceil rint"
+BINARY = "add subtract multiply divide power arctan2 hypot maximum minimum"
+PRIMITIVES = {
+    **{name: lambda a, b, name=name: getattr(np, name)(a) for name in UNARY.split()},
+    **{name: getattr(np, name) for name in BINARY.split()},
+    "sigmoid": lambda a, b: expit(a),
+    "matmul": lambda a, b: a @ b.T,
+    "transpose": lambda a, b: a.T @ a,
+    "clip": lambda a, b: np.clip(a, b - 0.1, b + 0.1),
+    "where": lambda a, b: np.where((a > b) & (a < 0.8), a * a, b),
+    "sum": lambda a, b: np.sum(a, axis=0) * np.sum(b) + np.mean(a, axis=1)[0],
+    "broadcast": lambda a, b: a * b[0] + np.sum(b, axis=1, keepdims=True),
+    "expand": lambda a, b: np.stack([a, b * b, a]),
+    "squeeze": lambda a, b: np.squeeze(np.expand_dims(a, (1,)), (1,)),
+    "rows": lambda a, b: np.concatenate([a, np.ones((1, 4)), np.stack([b[2], a[-1], b[2]])]),
+    "neutral": lambda a, b: (a * 1 + 0 - np.zeros(4)) / 1 + np.zeros((3, 3)) @ b + (0 - b) + 1 / a,
+}
+
+
+def differences(f, arrays):
+    slopes = {name: np.zeros_like(array) for name, array in arrays.items()}
+    for name, array in arrays.items():
+        for index in np.ndindex(array.shape):
+            step = np.zeros_like(array)
+            step[index] = 1e-6
+            up, down = f(arrays | {name: array + step}), f(arrays | {name: array - step})
+            slopes[name][index] = (up - down) / 2e-6
+    return slopes
+
+
+def assert_matches_numpy(f, arrays):
+    def with_gradient(v):
+        loss = f(v)
+        slopes = autodiff.gradient(loss, list(v.values()))
+        return {"loss": loss} | dict(zip(v, slopes, strict=True))
+
+    program = Program(with_gradient, {name: 0.9 * a for name, a in arrays.items()}, np.float64)
+    program({})  # a replay must not depend on what the buffers held before
+    out = program(arrays)
+    assert out["loss"] == pytest.approx(f(arrays), rel=1e-12, abs=1e-12)
+    for name, slope in differences(f, arrays).items():
+        np.testing.assert_allclose(out[name], slope, rtol=1e-5, atol=1e-6)
+
+
+def two_arrays(seed):
+    return dict(zip("ab", np.random.default_rng(seed).uniform(0.1, 0.9, (2, 3, 4)), strict=True))
+
+
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_each_primitive_matches_differences(name):
+    assert_matches_numpy(lambda v: np.sum(np.sin(PRIMITIVES[name](v["a"], v["b"]))), two_arrays(0))
+
+
+def test_every_rule_is_tested():
+    assert set(autodiff.RULES) - set(PRIMITIVES) == {"stop"}
+
+
+def test_stop_gradient_passes_the_value_only():
+    def f(v):
+        return {"slope": autodiff.gradient(v["x"] * stop_gradient(v["x"]), [v["x"]])[0]}
+
+    assert Program(f, {"x": 3.0})({})["slope"] == 3
+
+
+STEPS = [
+    lambda a, b: a + b,
+    lambda a, b: np.tanh(a * b),
+    lambda a, b: expit(a) - b[1],
+    lambda a, b: np.stack([a[2], b[0], a[2]]),
+    lambda a, b: np.sin(a @ b.T) @ a / 3,
+    lambda a, b: np.clip(a, -0.37, 0.61) + np.maximum(b, 0.23),
+    lambda a, b: np.where(a > 0.43, b, -a),
+]
+
+
+@given(st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0), st.integers(0)), max_size=12))
+def test_random_graphs_survive_the_reuse_of_buffers(steps):
+    def f(v):
+        values = list(v.values())
+        for step, i, j in steps:
+            values.append(step(values[i % len(values)], values[j % len(values)]))
+        return np.sum(values[-1] * values[len(values) // 2])
+
+    assert_matches_numpy(f, two_arrays(1))
+
+
+@pytest.mark.parametrize("activation", mlp.ACTIVATIONS)
+def test_network_gradients_match_differences(activation):
+    rng = np.random.default_rng(2)
+    z, weights = 8 * rng.normal(size=(3, 5)), mlp.named(mlp.initialise([3, 6, 4, 2], rng))
+    weights = {name: w + 0.1 for name, w in weights.items()}
+    assert_matches_numpy(lambda v: np.sum(mlp.forward(mlp.layers_of(v), activation, z)), weights)
+
+
+def test_an_input_changed_in_place_is_read_again():
+    x = np.ones(2)
+    program = Program(lambda v: {"y": 2 * v["x"]}, {"x": x})
+    x += 1
+    assert program({"x": x})["y"].tolist() == [4, 4]
+
+
+def test_a_function_with_no_rule_is_named():
+    with pytest.raises(InputError, match="np.cbrt cannot be differentiated"):
+        Program(lambda v: {"y": autodiff.gradient(np.cbrt(v["x"]), [v["x"]])[0]}, {"x": 1.0})
+
+
+def test_adamw_matches_a_worked_example():
+    """From 1, with gradients 0.5 then -1, a rate of 0.1 and a decay of 0.01.
+
+    Step 1: m^ = 0.5, v^ = 0.25, so w = 1 - 0.1 (1 + 0.01) = 0.899.
+    Step 2: m^ = -0.055 / 0.19 = -0.289474, v^ = 0.012475 / 0.0199 = 0.626884,
+    so w = 0.899 - 0.1 (-0.365608 + 0.00899) = 0.934662.
+    """
+    optimiser = AdamW({"w": np.ones(1)}, decay=0.01)
+    for gradient, expected in ((0.5, 0.899), (-1.0, 0.934662)):
+        assert optimiser.step({"w": np.array([gradient])}, 0.1)
+        assert optimiser.weights["w"][0] == pytest.approx(expected, abs=1e-6)
+    assert not optimiser.step({"w": np.array([np.nan])}, 0.1)
+    assert optimiser.weights["w"][0] == pytest.approx(0.934662, abs=1e-6)
