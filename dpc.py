@@ -34,12 +34,12 @@ Policy = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]  # k, s,
 
 # Independent random streams of one seed.
 TRAINING, VALIDATION, TEST, VERIFICATION, WEIGHTS, SURVEY = range(6)
-WORK = 420_000  # by default, training steps x samples in a rollout
+WORK = 460_000  # by default, training steps x samples in a rollout
 CHECKPOINTS = 12
 GRADIENT_CLIP = 0.05
 # How often each thing happens in the default scenarios.
 VARIED = 0.7  # that a parameter differs: a rig is seldom wrong in every way at once
-DELAYED = 0.4
+DELAYED = 0.3
 OVERDELAYED = 0.25  # one sample more than is asked for, which buys margin
 REPLACED = 0.3  # that a column goes on with another plant after a rollout
 RESET = 0.15  # that the new plant's controller has just been reset, and has not settled

@@ -18,11 +18,11 @@ SHORT = "[train]\nsteps = 100\n"  # a step costs the same however many follow
 CASES = {
     "log length": ("identify", "", ""),
     "horizon": ("train", SHORT + "horizon = 60", SHORT + "horizon = 600"),
-    "batch": ("train", SHORT + "batch = 64", SHORT + "batch = 640"),
-    "weights": ("train", SHORT, SHORT + "[controller]\nhidden = [96, 60]"),
-    "weights, verify": ("verify", SHORT, SHORT + "[controller]\nhidden = [96, 60]"),
-    "weights, export": ("export", SHORT, SHORT + "[controller]\nhidden = [96, 60]"),
-    "weights, flash": ("flash", SHORT, SHORT + "[controller]\nhidden = [96, 60]"),
+    "batch": ("train", SHORT + "batch = 96", SHORT + "batch = 960"),
+    "weights": ("train", SHORT, SHORT + "[controller]\nhidden = [80, 70]"),
+    "weights, verify": ("verify", SHORT, SHORT + "[controller]\nhidden = [80, 70]"),
+    "weights, export": ("export", SHORT, SHORT + "[controller]\nhidden = [80, 70]"),
+    "weights, flash": ("flash", SHORT, SHORT + "[controller]\nhidden = [80, 70]"),
     "experiment length": ("experiment", SHORT, SHORT + "[experiment]\nhold = 50"),
 }
 OUTPUTS = {"identify": "model.json", "train": "policy.json", "verify": "verification.json"}

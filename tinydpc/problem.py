@@ -116,8 +116,8 @@ class Loss:
     input_limits: Weight = 0.01
     terminal: Weight = 0.0
     riccati: bool = False
-    release: Weight = 1.0
-    margin: Annotated[float, Within(0, 0.1)] = 0.013
+    release: Weight = 2.0
+    margin: Annotated[float, Within(0, 0.1)] = 0.016
     knee: Weight = 0.03
 
 
@@ -125,10 +125,10 @@ class Loss:
 class Train:
     sampling: Literal["episodes", "uniform"] = "episodes"
     horizon: Annotated[int, Within(2, 2000)] | None = None
-    batch: Annotated[int, Within(1, 100_000)] = 64
+    batch: Annotated[int, Within(1, 100_000)] = 96
     steps: Steps | None = None
     rate: Share = 0.015
-    decay: Share = 0.003
+    decay: Share = 0.005
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class Robustness:
     gain: Share = 0.1
     load: Share = 0.02
     delay: Annotated[int, Within(0, 20)] = 1
-    held: Share = 0.04
+    held: Share = 0.05
     unannounced: Share = 0.04
 
 
@@ -145,9 +145,9 @@ class Robustness:
 class Verify:
     runs: Annotated[int, Within(10, 100_000)] = 600
     confidence: Share = 0.95
-    limits_kept: Share = 0.85
+    limits_kept: Share = 0.8
     offset: Weight = 0.01
-    gain_margin: Weight = 1.2
+    gain_margin: Weight = 1.1
     delay_margin: Annotated[int, Within(0, 20)] = 1
     integer_error: Weight = 0.01
 

@@ -9,7 +9,7 @@ from scipy.special import betaincinv
 
 from tinydpc.arrays import Array
 from tinydpc.problem import Verify
-from tinydpc.stability import MAX_DELAY, MAX_GAIN, Loop
+from tinydpc.stability import MAX_DELAY, Loop
 
 CAVEAT = (
     "This is evidence from simulations of the model. It is not a proof, nor a test on hardware."
@@ -47,6 +47,7 @@ def checks(
     offset = float(np.percentile(trials.offset, 99)) if trials.offset.size else np.inf
     radius = max(loop.radius for loop in loops)
     gain = min(loop.gain_margin for loop in loops)
+    typical = np.median([loop.gain_margin for loop in loops])
     delay = min(loop.delay_margin for loop in loops)
     return [
         Check(
@@ -72,7 +73,7 @@ def checks(
         Check(
             "gain margin",
             gain >= criteria.gain_margin,
-            f"a factor of {gain:.2f}{' or more' * (gain >= MAX_GAIN)}, up or down",
+            f"a factor of {gain:.2f} up or down at worst, and {typical:.2f} at the median",
             f">= {criteria.gain_margin:g}",
         ),
         Check(
