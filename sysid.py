@@ -47,9 +47,9 @@ class Fit:
 def fit(model: models.Model, data: Sequence[Record]) -> Fit:
     """Fit every parameter that is not `fixed`, and any learned terms, to all records at once."""
     data = [part for record in data for part in records.unbroken(record)]
-    if model.problem.networks:
-        return Fit(_descend(model, records.cut(data, model.problem.identify.rollout)), {}, [])
     names = [name for name, entry in model.problem.parameters.items() if not entry.fixed]
+    if model.problem.networks:
+        return Fit(_learn(model, names, records.cut(data, model.problem.identify.rollout)), {}, [])
     if not names:
         return Fit(model, {}, [])
     # Very short segments come first, since they forgive the worst guesses. They also leave the
@@ -194,48 +194,57 @@ def _forgets(model: models.Model, data: Sequence[Record]) -> bool:
     return _growth(model, data) < -1e-6
 
 
-def _descend(model: models.Model, segments: Segments) -> models.Model:
-    """Adam on the mean square error of RK4 rollouts, for a plant with learned terms such as (7)."""
-    settings, length = model.problem.identify, len(segments.u)
+def _learn(model: models.Model, names: list[str], segments: Segments) -> models.Model:
+    """Fit a plant with learned terms, such as (7).
+
+    Adam runs in three rounds, the first on short rollouts. After each, least squares joins the
+    segments, which ties down the states that are not measured.
+    """
     x, x_scale = _initial_states(model, segments, 8)
-    free = {name: entry for name, entry in model.problem.parameters.items() if not entry.fixed}
-    weights = {name: w for name, w in model.parameters.items() if "." in name}
-    weights |= dict.fromkeys(free, np.zeros(())) | {"x.start": 0 * x}
+    steps, length = model.problem.identify.steps, len(segments.u)
+    for share, samples in ((0.2, length // 4 + 1), (0.3, length), (0.5, length)):
+        model, x = _descend(
+            model, names, segments.opening(samples), x, x_scale, round(share * steps) or 1
+        )
+        model, x, _ = _shoot(model, names, segments, x, x_scale, continuity=1.0, caution=0.5)
+    return model
+
+
+def _descend(
+    model: models.Model, names: list[str], segments: Segments, x: Array, x_scale: Array, steps: int
+) -> tuple[models.Model, Array]:
+    """Adam on the mean square error of RK4 rollouts, over weights, parameters and starts x."""
+    networks = {name: w for name, w in model.parameters.items() if "." in name}
+    weights = networks | dict.fromkeys(names, np.zeros(())) | {"x.shift": np.zeros(x.shape)}
 
     def parameters(w: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Physical parameters move faster than weights do, and within their bounds."""
-        p = model.parameters | {name: w[name] for name in model.parameters if "." in name}
-        for name, entry in free.items():
-            moved = entry.value * np.exp(3 * w[name]) if entry.value else 3 * w[name]
+        """Physical parameters move in proportion to their guesses, and faster than weights do."""
+        p = model.parameters | {name: w[name] for name in networks}
+        for name in names:
+            entry = model.problem.parameters[name]
+            moved = p[name] + 3 * (abs(entry.value) or 1.0) * w[name]
             p[name] = np.clip(moved, *_bounds(entry))
         return p
 
     def loss_and_gradient(v: dict[str, Tensor]) -> dict[str, Tensor]:
-        p, start = parameters(v), model.bound(x + 3 * x_scale * v["x.start"])
-        state, outputs = start, []
+        p, state, outputs = parameters(v), model.bound(x + x_scale * v["x.shift"]), []
         for u in segments.u:
             outputs.append(model.output(state, p))
             state = model.bound(model.step(state, model.actuate(u), p))
-        error = segments.weight * (np.stack(outputs) - segments.y)
-        loss = np.mean(v["seen"] * error**2)
-        return {"loss": loss} | dict(
-            zip(weights, autodiff.gradient(loss, [v[k] for k in weights]), strict=True)
-        )
+        loss = np.mean((segments.weight * (np.stack(outputs) - segments.y)) ** 2)
+        gradients = autodiff.gradient(loss, [v[name] for name in weights])
+        return {"loss": loss} | dict(zip(weights, gradients, strict=True))
 
-    seen = np.ones((length, 1, 1))
-    program = Program(loss_and_gradient, weights | {"seen": seen})
-    optimiser, progress = adamw.AdamW(weights, decay=0.0, clip=1.0), Progress("fit", settings.steps)
-    for step in range(settings.steps):
-        # The rollouts lengthen over the first third: a long one has many local minima.
-        seen[:, 0, 0] = np.arange(length) < length * (0.15 + 3 * step / settings.steps)
-        out = program(optimiser.weights | {"seen": seen})
-        if not optimiser.step(out, settings.rate * adamw.cosine(step, settings.steps)):
+    program, rate = Program(loss_and_gradient, weights), model.problem.identify.rate
+    optimiser, progress = adamw.AdamW(weights, decay=0.0, clip=1.0), Progress("fit", steps)
+    for step in range(steps):
+        out = program(optimiser.weights)
+        if not optimiser.step(out, rate * adamw.cosine(step, steps)):
             raise JobError("the fit diverged; lower identify.rate or shorten identify.rollout")
         progress.show(step + 1, f"loss {out['loss']:.4g}")
     progress.close()
-    return replace(
-        model, parameters={k: np.array(w) for k, w in parameters(optimiser.weights).items()}
-    )
+    learned = {name: np.array(value) for name, value in parameters(optimiser.weights).items()}
+    return replace(model, parameters=learned), x + x_scale * optimiser.weights["x.shift"]
 
 
 @dataclass(frozen=True)

@@ -125,11 +125,8 @@ def row(out: Path, name: str) -> None:
             raise JobError(f"{name} did not finish on its own model: {own.stopped}")
         skip = run_experiment.skipped(p, models.survey(model), len(own.r))
         result |= run_experiment.scores(p, own, skip) | {"flash_bytes": cost.flash_bytes}
-        result |= {
-            "cycles": max(
-                cost.cycles, _cycles_along(own, folder, p.controller.preview * (kind != "empc"))
-            )
-        }
+        preview = 0 if kind == "empc" else p.controller.preview
+        result["cycles"] = _cycles_along(own, folder, preview)
         result |= {
             "rig": run_experiment.scores(p, on_rig, skip),
             "rig_stopped": on_rig.stopped,

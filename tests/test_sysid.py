@@ -126,3 +126,16 @@ def test_real_logs_of_other_rigs_fit(real_data, tmp_path):
     }
     tanks = commands.identify(ROOT / "examples/tanks", log, log, out=tmp_path, **columns)
     assert tanks["validation_rmse"][0] <= 0.36
+
+
+def test_the_headerless_floatshield_log_yields_a_model(real_data, write_problem, tmp_path):
+    """The ball hovers high in its tube, so a first-order lag about that height will do."""
+    changes = """period = 0.025\ninputs.u.limits = [0, 100]\noutputs.y.setpoints = [230, 260]
+    parameters = { gain = 5, hover = 240 }"""
+    plant = "def plant(x, u, p): return [(p.hover + p.gain * (u[0] - 39) - x[0]) / p.lag]"
+    log = real_data / "other/floatshield_aprbs.txt"
+    model = commands.identify(write_problem(changes, plant), log, out=tmp_path)
+    assert model["identification_fit"][0] > 45
+    assert model["parameters"]["hover"] == pytest.approx(
+        np.loadtxt(log, max_rows=4000)[400:, 0].mean(), abs=2
+    )

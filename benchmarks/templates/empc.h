@@ -8,6 +8,8 @@
 #define DPC_NU 1
 #define DPC_PREVIEW 0
 #define DPC_PERIOD_US 10000UL
+#define DPC_Y0_LOW (-1.0f) /* the limits of the angle */
+#define DPC_Y0_HIGH 2.5f
 #define DPC_HASH UINT32_C($hash)
 
 /* Status bits. */
