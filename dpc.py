@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import differential_evolution
 
 from tinydpc import adamw, autodiff, controller, forms, lq, models, references
 from tinydpc.arrays import Array, Tensor
@@ -474,9 +474,9 @@ def _score(program: Program, weights: Arrays, data: Episodes | Samples) -> float
 
 def train(model: models.Model, seed: int = 0) -> Trained:
     """Minimise (2a) by AdamW, and return the checkpoint with the lowest validation loss."""
-    objective, settings = Objective(model, seed), model.problem.train
     if model.problem.controller.form == "lqi":
-        return _tune(objective)
+        return _tune(model, seed)
+    objective, settings = Objective(model, seed), model.problem.train
     training, validation = objective.data(TRAINING), objective.data(VALIDATION)
     best = objective.design.weights
     program = Program(objective.with_gradient, best | objective.data(TRAINING).draw())
@@ -514,8 +514,13 @@ def train(model: models.Model, seed: int = 0) -> Trained:
     return Trained(objective.design.controller(best), history, test_loss, ended)
 
 
-def _tune(objective: Objective) -> Trained:
-    """An LQI has few factors, and a Riccati equation hides their gradient: search them directly."""
+def _tune(model: models.Model, seed: int) -> Trained:
+    """An LQI has few factors, and a Riccati equation hides their gradient: search them directly.
+
+    The loss has no knee here, or the search would give up on the plants that are hardest to hold.
+    """
+    plain = replace(model.problem, loss=replace(model.problem.loss, knee=0.0))
+    objective = Objective(replace(model, problem=plain), seed)
 
     def matrices(tuning: Array) -> Arrays:
         c = objective.design.controller({"tuning": tuning})
@@ -531,9 +536,16 @@ def _tune(objective: Objective) -> Trained:
     training, validation, test = map(objective.data, (TRAINING, VALIDATION, TEST))
     first = objective.design.weights["tuning"]
     program = Program(value, matrices(first) | objective.data(TRAINING).draw())
-    simplex, bounds = np.vstack([first, -np.eye(len(first))]), [(-6, 6)] * len(first)
-    options = {"maxfev": 250, "initial_simplex": simplex, "adaptive": True}
-    search = minimize(score, first, (training,), "Nelder-Mead", bounds=bounds, options=options)
+    search = differential_evolution(
+        score,
+        [(-4, 4)] * len(first),
+        (training,),
+        x0=first,
+        popsize=3,
+        maxiter=20,
+        polish=False,
+        seed=seed,
+    )
     history = [(0, score(first, training), score(first, validation))]
     history += [(search.nfev, search.fun, score(search.x, validation))]
     c = objective.design.controller({"tuning": search.x})

@@ -326,10 +326,11 @@ def floor(model: models.Model, region: Region, plants: dpc.Arrays, reference: Ar
 def comparison(table: dict[str, dict[str, Any]]) -> str:
     """`table` holds the scores of each controller in each case."""
     names = "".join(f"{name:16}" for name in table["nominal"])
-    lines = ["Simulated RMSE (samples outside a limit)", f"  {'':18}{names}lower RMSE"]
+    lines = ["Simulated RMSE (samples outside a limit)", f"  {'':18}{names}lowest RMSE"]
     for case, row in table.items():
         cells = "".join(f"{s['rmse']:.4g} ({s['violations']})".ljust(16) for s in row.values())
-        lines.append(f"  {case:18}{cells}{min('DPC', 'LQI', key=lambda name: row[name]['rmse'])}")
+        rivals = {name: scored["rmse"] for name, scored in row.items() if name != "optimal"}
+        lines.append(f"  {case:18}{cells}{min(rivals, key=rivals.__getitem__)}")
     return "\n".join(lines)
 
 

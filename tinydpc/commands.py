@@ -255,23 +255,20 @@ def experiment(
 
 
 def compare(problem: Source = None, *, out: Where = "build") -> Document:
-    """Simulate the controller beside a tuned LQI and the optimum. The LQI is kept in OUT/lqi."""
+    """Simulate the controller beside tuned LQIs, which are kept in OUT, and the optimum."""
     p, out = _problem(problem), Path(out)
     model, c, policy = _policy(p, out)
-    inputs = {key: policy[key] for key in ("trained_from", "seed")}
-    lqi = artifacts.previous(out / "lqi" / "policy.json")
-    if any(lqi.get(key) != value for key, value in inputs.items()):
-        write_atomically(out / "lqi" / "model.json", (out / "model.json").read_bytes())
-        linear = replace(model, problem=replace(p, controller=replace(p.controller, form="lqi")))
-        tuned = dpc.train(linear, policy["seed"])
-        lqi = artifacts.save(out / "lqi" / "policy.json", inputs | asdict(tuned))
+    # A linear law cannot both ride a state limit and be quick, so there is an LQI for each.
+    careful = replace(p, controller=replace(p.controller, form="lqi"))
+    loss, robustness = replace(p.loss, state_limits=0.0), replace(p.robustness, held=0.0)
+    controllers = {"DPC": c, "LQI": _lqi(replace(model, problem=careful), policy, out / "lqi")}
+    if np.isfinite(p.state_limits).any():
+        fast = replace(model, problem=replace(careful, loss=loss, robustness=robustness))
+        controllers["fast LQI"] = _lqi(fast, policy, out / "lqi-fast")
     region = models.survey(model)
     r, (cases, plants) = run_experiment.steps(p, region), run_experiment.mismatches(model, region)
-    runs = {
-        "DPC": run_experiment.follow(model, region, c, plants, r),
-        "LQI": run_experiment.follow(model, region, artifacts.controller_of(lqi), plants, r),
-        "optimal": run_experiment.floor(model, region, plants, r),
-    }
+    runs = {k: run_experiment.follow(model, region, v, plants, r) for k, v in controllers.items()}
+    runs["optimal"] = run_experiment.floor(model, region, plants, r)
     skip = run_experiment.skipped(p, region, len(r))
     table = {
         case: {name: run_experiment.scores(p, each[i], skip) for name, each in runs.items()}
@@ -387,6 +384,17 @@ def _model(p: Problem, out: Where) -> tuple[models.Model, Document]:
 def _policy(p: Problem, out: Where) -> tuple[models.Model, Controller, Document]:
     policy = artifacts.current_policy(p, Path(out))
     return _model(p, out)[0], artifacts.controller_of(policy), policy
+
+
+def _lqi(model: models.Model, policy: Document, folder: Path) -> Controller:
+    """Tune an LQI in place of `policy`, into a folder that can serve as OUT."""
+    inputs = {key: policy[key] for key in ("trained_from", "seed")}
+    lqi = artifacts.previous(folder / "policy.json")
+    if any(lqi.get(key) != value for key, value in inputs.items()):
+        tuned = dpc.train(model, policy["seed"])
+        write_atomically(folder / "model.json", (folder.parent / "model.json").read_bytes())
+        lqi = artifacts.save(folder / "policy.json", inputs | asdict(tuned))
+    return artifacts.controller_of(lqi)
 
 
 def _cleared(p: Problem, out: Where, port: str) -> tuple[models.Model, Controller]:
