@@ -28,6 +28,10 @@ def test_the_gradient_of_a_whole_rollout_matches_differences(path):
     objective, rng = small(path, horizon=25, batch=40), np.random.default_rng(0)
     weights = {k: w + 0.01 * rng.normal(size=w.shape) for k, w in objective.design.weights.items()}
     scenario = objective.data(dpc.TRAINING).draw()
+    # A settled plant has no error at all, and |e| has no derivative there.
+    scenario["x"] = scenario["x"] + 0.01 * objective.region.x_scale * rng.random(
+        scenario["x"].shape
+    )
     slopes = Program(objective.with_gradient, weights | scenario, np.float64)({})
 
     def loss(name, change):  # in plain NumPy, with no tape

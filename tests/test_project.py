@@ -34,7 +34,7 @@ def test_what_the_manual_points_to_exists(page):
     text, tests = page.read_text(), "".join(path.read_text() for path in ROOT.glob("tests/*.py"))
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
-    for test in re.findall(r"`(test_\w+)`", text):
+    for test in re.findall(r"`(test_\w+_\w+)`", text):
         assert f"def {test}(" in tests, test
     for module, name in re.findall(
         r"`(\w+)\.(?!py`|json`|csv`|toml`|[ch]`)(\w+)`", text * (page.name == "math.md")

@@ -82,7 +82,7 @@ def too_fast(objective):
 @pytest.mark.parametrize(
     ("make", "fails", "passes"),
     [
-        (untrained, "limits kept", "integer error"),
+        (untrained, "steady offset", "integer error"),
         (unstable, "poles", "integer error"),
         (too_fast, "limits kept", "poles"),
     ],
