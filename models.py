@@ -22,7 +22,7 @@ from tinydpc.region import Region
 from tinydpc.replay import Program
 from tinydpc.tape import stop_gradient
 
-Values = Mapping[str, Tensor]  # parameters by name; a learned term has NAME.w0, NAME.b0, ...
+Values = Mapping[str, Tensor]  # parameters by name; a learned term has NAME.line, NAME.w0, ...
 
 
 def rk4(f: Callable[[Tensor], Tensor], x: Tensor, h: Tensor) -> Tensor:
@@ -144,7 +144,10 @@ def build(problem: Problem, parameters: Values | None = None, seed: int = 0) -> 
     rng = np.random.default_rng(seed)
     for name, net in problem.networks.items():
         layers = mlp.initialise([len(net.inputs), *net.hidden, len(net.outputs)], rng)
-        values |= mlp.named(layers, f"{name}.")
+        layers[-1] = (0.1 * layers[-1][0], layers[-1][1])
+        # A term of one argument starts as the straight line that rises across its two ranges.
+        line = np.full((len(net.outputs), len(net.inputs)), float(len(net.inputs) == 1))
+        values |= mlp.named(layers, f"{name}.") | {f"{name}.line": line}
     values |= {name: np.array(value, float) for name, value in (parameters or {}).items()}
     if problem.linear:
         a, b, c = map(np.array, (problem.linear.a, problem.linear.b, problem.linear.c))
@@ -216,11 +219,14 @@ def _from_file(problem: Problem, values: dict[str, Array]) -> Model:
 
 
 def _learned(name: str, net: Network, p: Values, *args: Tensor) -> Tensor:
-    """A learned term, such as f_u and f_x in (7b), scaled by the ranges in the problem file."""
+    """A learned term, such as f_u and f_x in (7b), scaled by the ranges in the problem file.
+
+    A linear path runs beside the network, so that the term goes on beyond the range of the log.
+    """
     if len(args) != len(net.inputs):
         raise InputError(f"networks.{name} lists {len(net.inputs)} input(s), not {len(args)}")
     z = to_unit(np.stack(args), np.array(net.inputs))
-    out = mlp.forward(mlp.layers_of(p, f"{name}."), net.activation, z)
+    out = p[f"{name}.line"] @ z + mlp.forward(mlp.layers_of(p, f"{name}."), net.activation, z)
     out = from_unit(out, np.array(net.outputs))
     return out[0] if len(net.outputs) == 1 else [out[i] for i in range(len(net.outputs))]
 
