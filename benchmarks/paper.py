@@ -63,14 +63,14 @@ def load(name: str) -> Problem:
 
 
 def fit_ode(out: Path, data: list[str], validate: str | None) -> None:
-    """With no logs given, ours are recorded from the AeroShield's virtual rig."""
+    """With no logs given, the paper's are simulated from its Table 1, and ours from our rig."""
     commands.identify(data=data, validate=validate, out=out / "default")
-    for name in ("ode", "linear"):
-        fit(out, name)
+    commands.identify(load("ode"), data, validate, out=out / "ode", port="sim")
+    fit(out, "linear")
 
 
 def fit(out: Path, name: str) -> None:
-    sources = artifacts.load(out / "default" / "model.json")["logs"]
+    sources = artifacts.load(out / "ode" / "model.json")["logs"]
     commands.identify(load(name), sources["data"], sources["validate"], out=out / name)
 
 
@@ -240,10 +240,13 @@ def _table_2(out: Path, rows: dict[str, Any]) -> list[str]:
 
 
 def _figure_2(out: Path) -> None:
-    sources, simulated = artifacts.load(out / "default" / "model.json")["logs"], {}
+    sources, simulated = artifacts.load(out / "ode" / "model.json")["logs"], {}
     log = logs.read_log(Path(sources["validate"] or sources["data"][-1]), ["y", "u"], 0.01)
     for name in PUBLISHED_FITS:
-        model = models.build(load(name), artifacts.load(out / name / "model.json")["parameters"])
+        fitted = artifacts.load(out / name / "model.json")
+        if fitted["logs"] != sources:  # a model of another plant
+            continue
+        model = models.build(load(name), fitted["parameters"])
         score = sysid.score(
             models.for_control(model), [records.Record("", *np.hsplit(log.values, 2))]
         )
