@@ -84,8 +84,9 @@ paper-ode: setup
 	.venv-bench/bin/python -m pip install --quiet --disable-pip-version-check -e '.[bench,plot,emulator]'
 	@touch $@
 
+# Every library picks its own kernels: a forced OpenBLAS one would slow NumPy and none of its peers.
 bench: setup .venv-bench/ready
-	.venv-bench/bin/python -m benchmarks $(call quote,$(OUT)/bench)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE .venv-bench/bin/python -m benchmarks $(call quote,$(OUT)/bench)
 
 # Recordings from a real board cannot be made again, so they stay.
 clean:

@@ -171,12 +171,8 @@ def report(out: Path) -> None:
             name: SimpleNamespace(**{key: np.array(rows[name]["run"][key]) for key in "ryux"})
             for name in names
         }
-        plots.runs(
-            out / f"figure{number}.png",
-            f"Figure {number}: each on its own model, in the emulated Due",
-            load(names[1]),
-            runs,
-        )
+        title = f"Figure {number}: each on its own model, in the emulated Due"
+        plots.runs(out / f"figure{number}.png", title, load(names[1]), runs)
 
 
 def _markdown(header: list[str], rows: list[list[Any]]) -> str:
@@ -207,30 +203,23 @@ def _table_1(out: Path) -> list[str]:
 
 
 def _table_2(out: Path, rows: dict[str, Any]) -> list[str]:
-    header = [
-        "Controller",
-        "N",
-        "Size",
-        "RMSE, paper",
-        "RMSE, own model",
-        "RMSE, virtual rig",
+    header = ["Controller", "N", "Size", "RMSE, paper", "RMSE, own model", "RMSE, virtual rig"]
+    header += [
         "Violations, model / rig",
+        "Verified",
+        "Bytes, paper",
+        "Bytes",
+        "ms, paper",
+        "Cycles",
     ]
-    header += ["Verified", "Bytes, paper", "Bytes", "ms, paper", "Cycles"]
     table = []
     for name, r in rows.items():
         rmse, size, ms = PUBLISHED[name]
         on_rig = "stopped by a guard" if r["rig_stopped"] else f"{r['rig']['rmse']:.4f}"
         verified = {True: "yes", False: "no", None: None}[r.get("verified")]
         table.append([r["controller"], r["horizon"], r["size"], rmse, f"{r['rmse']:.4f}", on_rig])
-        table[-1] += [
-            f"{r['violations']} / {r['rig']['violations']}",
-            verified,
-            size,
-            r["flash_bytes"],
-            ms,
-            r["cycles"],
-        ]
+        violations = f"{r['violations']} / {r['rig']['violations']}"
+        table[-1] += [violations, verified, size, r["flash_bytes"], ms, r["cycles"]]
     big = json.loads((out / "empc-12" / "row.json").read_text())
     ending = "is complete" if big["complete"] else f"was stopped after {EMPC_SECONDS} s"
     return [
@@ -242,22 +231,16 @@ def _table_2(out: Path, rows: dict[str, Any]) -> list[str]:
 def _figure_2(out: Path) -> None:
     sources, simulated = artifacts.load(out / "ode" / "model.json")["logs"], {}
     log = logs.read_log(Path(sources["validate"] or sources["data"][-1]), ["y", "u"], 0.01)
+    record = records.Record("", *np.hsplit(log.values, 2))
     for name in PUBLISHED_FITS:
         fitted = artifacts.load(out / name / "model.json")
         if fitted["logs"] != sources:  # a model of another plant
             continue
         model = models.build(load(name), fitted["parameters"])
-        score = sysid.score(
-            models.for_control(model), [records.Record("", *np.hsplit(log.values, 2))]
-        )
+        score = sysid.score(models.for_control(model), [record])
         simulated[f"{name}, {score.fit[0]:.1f} %"] = score.simulated
-    plots.fit(
-        out / "figure2.png",
-        "Figure 2: the models against the log",
-        load("ode"),
-        score.measured,
-        simulated,
-    )
+    title = "Figure 2: the models against the log"
+    plots.fit(out / "figure2.png", title, load("ode"), score.measured, simulated)
 
 
 def main() -> None:

@@ -62,19 +62,12 @@ def _case(
     if stage not in ("identify", "train"):
         timed([*CLI, "train", file, "--out", out])
     logs = {"data": str(log), "validate": str(validation)} if stage == "identify" else {}
-    call = (
-        f"from tinydpc import commands; commands.{stage}({str(file)!r}, out={str(out)!r}, **{logs})"
-    )
+    call = f"commands.{stage}({str(file)!r}, out={str(out)!r}, **{logs})"
+    variables = [f"{key.upper()}={value}" for key, value in logs.items()]
     interfaces: dict[str, list[Any]] = {
-        "make": [
-            "make",
-            stage,
-            f"PROBLEM={file}",
-            f"OUT={out}",
-            *(f"{k.upper()}={v}" for k, v in logs.items()),
-        ],
+        "make": ["make", stage, f"PROBLEM={file}", f"OUT={out}", *variables],
         "cli": [*CLI, stage, file, "--out", out, *(f"--{k}={v}" for k, v in logs.items())],
-        "python": [sys.executable, "-c", call],
+        "python": [sys.executable, "-c", f"from tinydpc import commands; {call}"],
     }
     times = {}
     for name, command in interfaces.items():

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_info
 
 from benchmarks import peers
 from tinydpc import ROOT, dpc, forms, models, problem
@@ -27,9 +28,8 @@ COLD_STEPS = 300
 def model_for(name: str, batch: int) -> models.Model:
     p = problem.load(ROOT / "examples" / "paper" / f"{PROBLEMS[name]}.toml")
     train = replace(p.train, batch=batch, steps=COLD_STEPS)
-    return models.for_control(
-        models.build(replace(p, train=train, loss=replace(p.loss, riccati=False)))
-    )
+    loss = replace(p.loss, riccati=False)
+    return models.for_control(models.build(replace(p, train=train, loss=loss)))
 
 
 def task(objective: dpc.Objective) -> peers.Task:
@@ -37,6 +37,8 @@ def task(objective: dpc.Objective) -> peers.Task:
     model, c, region = objective.model, objective.first, objective.region
     p, q, values = model.problem, model.problem.loss, model.parameters
     nv = c.features.shape[1] - 1
+    integral = q.integrator * p.controller.integrator_limit**2
+    tracking = [p.outputs["y"].weight, p.states["rate"].weight, integral]
     arrays = objective.design.weights | {
         "depth": len(c.layers),
         "zoom": forms.HEADROOM,
@@ -45,12 +47,7 @@ def task(objective: dpc.Objective) -> peers.Task:
         "y_half": np.ptp(c.y_range) / 2,
         "low": p.state_limits[:, 0],
         "high": p.state_limits[:, 1],
-        "q": [
-            p.outputs["y"].weight,
-            p.states["rate"].weight,
-            q.integrator * p.controller.integrator_limit**2,
-        ]
-        + [q.input, q.state_limits, q.input_limits, q.smoothing, q.terminal],
+        "q": [*tracking, q.input, q.state_limits, q.input_limits, q.smoothing, q.terminal],
         "decay": p.train.decay,
         "rate": p.train.rate,
         "steps": COLD_STEPS,
@@ -60,11 +57,8 @@ def task(objective: dpc.Objective) -> peers.Task:
         arrays |= {"a": region.a.T, "b": region.b.T, "drift": drift.T}
     else:
         length, mass = values["l"], values["m"]
-        arrays["ode"] = [
-            values["K"] / (mass * length),
-            9.81 / length,
-            values["c"] / (mass * length**2),
-        ]
+        thrust, damping = values["K"] / (mass * length), values["c"] / (mass * length**2)
+        arrays["ode"] = [thrust, values["g"] / length, damping]
     for part, stream in (("train", dpc.TRAINING), ("validation", dpc.VALIDATION)):
         data = objective.data(stream).draw()
         arrays |= {
@@ -100,6 +94,7 @@ def step_times(name: str, batch: int) -> dict[str, float]:
     times: dict[str, list[float]] = {who: [] for who in steps}
     for _ in range(15):
         for who, step in steps.items():
+            step(1e-4)  # fills the cache again, after the others' turns
             began = time.perf_counter()
             for _ in range(10):
                 step(1e-4)
@@ -116,10 +111,8 @@ def cold_starts(name: str, folder: Path) -> dict[str, float]:
     for who, command in commands.items():
         began = time.perf_counter()
         printed = subprocess.check_output([sys.executable, "-m", *command], text=True)
-        seconds[who], losses[who] = (
-            round(time.perf_counter() - began, 1),
-            float(printed.split()[-1]),
-        )
+        seconds[who] = round(time.perf_counter() - began, 1)
+        losses[who] = float(printed.split()[-1])
         np.testing.assert_allclose(losses[who], losses["tinydpc"], rtol=0.01, err_msg=who)
     return seconds | {"validation_loss": losses["tinydpc"]}
 
@@ -127,7 +120,8 @@ def cold_starts(name: str, folder: Path) -> dict[str, float]:
 def measure(folder: Path) -> dict[str, Any]:
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {max(cores)})  # one core each, whatever threads a library starts
-    results: dict[str, Any] = {}
+    blas = [pool["architecture"] for pool in threadpool_info() if "architecture" in pool]
+    results: dict[str, Any] = {"openblas_kernel": blas[0] if blas else None}
     for batch in (3000, 256):
         ms = results[f"step_ms_{batch}"] = {name: step_times(name, batch) for name in PROBLEMS}
         worst = min(each["neuromancer"] / each["tinydpc"] for each in ms.values())
