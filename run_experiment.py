@@ -117,17 +117,15 @@ def excite(model: models.Model, port: str, image: Path | None, seed: int) -> Run
     problem, region, rig = model.problem, models.survey(model), make_rig(model, seed)
     rng, samples = np.random.default_rng(seed), problem.identify.samples
     steady = np.column_stack([region.steady_u.min(axis=1), region.steady_u.max(axis=1)])
-    span = np.array(
-        [u.excite or row for u, row in zip(problem.inputs.values(), steady, strict=True)]
-    )
+    given = [u.excite for u in problem.inputs.values()]
+    span = np.array([levels or row for levels, row in zip(given, steady, strict=True)])
     u = sysid.aprbs(samples, span, region.settling, rng)
     if image:
         return on_board(model, port, image, u[:, 0], mode="input", controller_hash=None, rig=rig)
     if np.abs(np.linalg.eigvals(region.a)).max() > 1 - 1e-6:
         lqi = forms.lqi(problem, dpc.widened(model))
-        reference = sysid.aprbs(
-            samples, 0.8 * problem.setpoints + 0.2 * region.y[problem.tracked], region.settling, rng
-        )
+        inner = 0.8 * problem.setpoints + 0.2 * region.y[problem.tracked]
+        reference = sysid.aprbs(samples, inner, region.settling, rng)
         return simulate(rig, lqi.controller(lqi.weights), reference)
     x, y = (a[:samples, :, 0] for a in models.simulate(model, region.rest, u[:, :, None]))
     y = y + region.noise.T * rng.normal(size=y.shape)
@@ -165,16 +163,10 @@ def summary(metrics: dict[str, Any]) -> str:
 def to_csv(problem: Problem, run: Run) -> str:
     """Nine digits, which give a float32 back exactly. What is not known is an empty cell."""
     tracked = [f"r_{name}" for name, y in problem.outputs.items() if y.setpoints]
-    header = [
-        "time",
-        *(tracked if tracked[1:] else ["r"]),
-        *problem.outputs,
-        *problem.inputs,
-        "status",
-    ]
-    table = np.column_stack(
-        [problem.period * np.arange(len(run.y)), run.r, run.y, run.u, run.status]
-    )
+    wanted = tracked if len(tracked) > 1 else ["r"]
+    header = ["time", *wanted, *problem.outputs, *problem.inputs, "status"]
+    time = problem.period * np.arange(len(run.y))
+    table = np.column_stack([time, run.r, run.y, run.u, run.status])
     row = ",".join(["%.9g"] * len(header)) + "\n"
     body = "".join(row % tuple(values) for values in table.tolist())
     return ",".join(header) + "\n" + body.replace("nan", "")
@@ -210,9 +202,8 @@ def trials(
     kept, errors = np.ones(runs, bool), []
     for part in range(4 + integer * (waiting + 2)):
         scenario = episodes.draw(flat=part >= 4)
-        policy = (
-            _integer_policy(c, bits, scenario, flags) if integer else dpc.float_policy(c, scenario)
-        )
+        bit_exact = _integer_policy(c, bits, scenario, flags)
+        policy = bit_exact if integer else dpc.float_policy(c, scenario)
         run = dpc.rollout(model, region, policy, scenario)
         episodes.advance(run.end)
         inside = (limits[:, :1] <= run.x) & (run.x <= limits[:, 1:])
@@ -276,12 +267,8 @@ def follow(
         "windows": references.windows(to_unit(r, c.y_range), c.preview),
     }
     flags: list[Any] = []
-    run = dpc.rollout(
-        model,
-        region,
-        _integer_policy(c, twin.Twin(fixed.quantise(c), batch), scenario, flags),
-        scenario,
-    )
+    policy = _integer_policy(c, twin.Twin(fixed.quantise(c), batch), scenario, flags)
+    run = dpc.rollout(model, region, policy, scenario)
     x, y = (np.concatenate([a[:1], a[:-1]]) for a in (run.x, run.y))  # x[k], to go with r[k]
     return [
         Run(reference, y[..., i], run.u[..., i], x[..., i], np.array(flags)[:, i])
@@ -289,38 +276,31 @@ def follow(
     ]
 
 
-def floor(model: models.Model, region: Region, plants: dpc.Arrays, reference: Array) -> list[Run]:
-    """Optimal responses to the steps of `reference`, for each plant.
+def floor(model: models.Model, region: Region, plant: dpc.Arrays, reference: Array) -> Run:
+    """One plant's optimal responses to the steps of `reference`.
 
     Each starts from the last level's equilibrium when the preview shows the step. The optimiser
     knows the plant and its exact state, and is spared noise and the driver's rounding.
     """
-    problem, runs = model.problem, []
+    problem, p, gain = model.problem, dpc.parameters(model, plant), plant["lag"].sum(axis=0)
+
+    def step(x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        x = model.bound(model.step(x, gain * u + plant["offset"], p))
+        return x, model.output(x, p)
+
     changes = np.flatnonzero(np.diff(reference, axis=0).any(axis=1)) + 1
-    for i in range(plants["lag"].shape[-1]):
-        plant = {name: array[..., i : i + 1] for name, array in plants.items()}
-        p, gain = dpc.parameters(model, plant), plant["lag"].sum(axis=0)
-        x, u, _ = dpc.settle(model, region, plant, reference[np.r_[0, changes]].T)
-        level = np.searchsorted(changes, np.arange(len(reference)), side="right")
-        xs, us, ys = x.T[level], u.T[level], model.output(x, p).T[level]
-        if changes.size:
-            lead = max(problem.controller.preview - plant["lag"][:, 0, 0].argmax(), 0)
-            length = min(
-                lead + 2 * region.settling, np.diff(np.r_[0, changes, len(reference) - 1]).min()
-            )
-            k = np.arange(length)[:, None] + np.maximum(changes - lead, 0)  # (time, step)
-
-            def step(
-                x: Tensor, u: Tensor, p: Any = p, gain: Array = gain, plant: Any = plant
-            ) -> tuple[Tensor, Tensor]:
-                x = model.bound(model.step(x, gain * u + plant["offset"], p))
-                return x, model.output(x, p)
-
-            guess, target = us[k].swapaxes(1, 2), ys[k + 1].swapaxes(1, 2)
-            best = optimal.trajectories(problem, region, step, x[:, :-1], guess, target)
-            us[k], xs[k + 1], ys[k + 1] = (a.swapaxes(1, 2) for a in best)
-        runs.append(Run(reference, ys, us, xs, np.zeros(len(reference), int)))
-    return runs
+    x, u, _ = dpc.settle(model, region, plant, reference[np.r_[0, changes]].T)
+    level = np.searchsorted(changes, np.arange(len(reference)), side="right")
+    xs, us, ys = x.T[level], u.T[level], model.output(x, p).T[level]
+    if changes.size:
+        lead = max(problem.controller.preview - plant["lag"][:, 0, 0].argmax(), 0)
+        shortest = np.diff(np.r_[0, changes, len(reference) - 1]).min()
+        time = np.arange(min(lead + 2 * region.settling, shortest))[:, None]
+        k = time + np.maximum(changes - lead, 0)  # (time, step)
+        guess, target = us[k].swapaxes(1, 2), ys[k + 1].swapaxes(1, 2)
+        best = optimal.trajectories(problem, region, step, x[:, :-1], guess, target)
+        us[k], xs[k + 1], ys[k + 1] = (a.swapaxes(1, 2) for a in best)
+    return Run(reference, ys, us, xs, np.zeros(len(reference), int))
 
 
 def comparison(table: dict[str, dict[str, Any]]) -> str:

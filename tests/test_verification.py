@@ -104,7 +104,8 @@ def test_a_bad_policy_fails_and_stays_off_a_real_board(
             command(pendulum, out=pendulum, port="auto")
     assert flashed == []
     commands.flash(pendulum, out=pendulum, port="sim")
-    assert "This controller failed verification" in capsys.readouterr().out
+    commands.export(pendulum, out=pendulum)
+    assert capsys.readouterr().out.count("This controller failed verification") == 2
 
 
 def test_a_trained_policy_passes_and_is_flashed(pendulum, flashed, capsys):

@@ -168,19 +168,9 @@ def verify(problem: Source = None, *, out: Where = "build") -> Document:
 
 
 def export(problem: Source = None, *, out: Where = "build") -> codegen.Report:
-    """Write the controller as C into OUT/c."""
+    """Write the controller as C into OUT/c, and say so if it has not passed verification."""
     p = _problem(problem)
-    to = p.export
-    report = codegen.export(
-        _policy(p, out)[1],
-        Path(out) / "c",
-        kernel=to.kernel,
-        weights=to.weights,
-        board=to.target,
-        prefix=to.prefix,
-    )
-    print(f"Exported to {Path(out) / 'c'}. {report}")
-    return report
+    return _export(p, out, _cleared(p, out)[1])
 
 
 def flash(problem: Source = None, *, out: Where = "build", port: str | None = None) -> Path | None:
@@ -188,7 +178,7 @@ def flash(problem: Source = None, *, out: Where = "build", port: str | None = No
     p = _problem(problem)
     port = _port(p, port)
     _, c = _cleared(p, out, port)
-    export(p, out=out)
+    _export(p, out, c)
     if port == "sim":
         print(f"Port {VIRTUAL[port]}: there is nothing to flash.")
         return None
@@ -268,7 +258,8 @@ def compare(problem: Source = None, *, out: Where = "build") -> Document:
     region = models.survey(model)
     r, (cases, plants) = run_experiment.steps(p, region), run_experiment.mismatches(model, region)
     runs = {k: run_experiment.follow(model, region, v, plants, r) for k, v in controllers.items()}
-    runs["optimal"] = run_experiment.floor(model, region, plants, r)
+    singles = [{key: a[..., [i]] for key, a in plants.items()} for i in range(len(cases))]
+    runs["optimal"] = [run_experiment.floor(model, region, plant, r) for plant in singles]
     skip = run_experiment.skipped(p, region, len(r))
     table = {
         case: {name: run_experiment.scores(p, each[i], skip) for name, each in runs.items()}
@@ -397,7 +388,7 @@ def _lqi(model: models.Model, policy: Document, folder: Path) -> Controller:
     return artifacts.controller_of(lqi)
 
 
-def _cleared(p: Problem, out: Where, port: str) -> tuple[models.Model, Controller]:
+def _cleared(p: Problem, out: Where, port: str = "sim") -> tuple[models.Model, Controller]:
     """The current controller, if it may run on the port."""
     model, c, policy = _policy(p, out)
     verdict = artifacts.current_verdict(p, Path(out), policy)
@@ -407,8 +398,16 @@ def _cleared(p: Problem, out: Where, port: str) -> tuple[models.Model, Controlle
             raise JobError(
                 f"the controller {fault}, so it stays off a real board; see `tinydpc verify`"
             )
-        print(f"This controller {fault}. It runs only because the port is virtual.")
+        print(f"This controller {fault}. Keep it off a real plant.")
     return model, c
+
+
+def _export(p: Problem, out: Where, c: Controller) -> codegen.Report:
+    to, folder = p.export, Path(out) / "c"
+    options = {"kernel": to.kernel, "weights": to.weights, "board": to.target, "prefix": to.prefix}
+    report = codegen.export(c, folder, **options)
+    print(f"Exported to {folder}. {report}")
+    return report
 
 
 def _image(p: Problem, out: Where, c: Controller) -> Path:
