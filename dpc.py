@@ -247,9 +247,8 @@ class Samples:
     ) -> None:
         problem, length, batch = model.problem, horizon(model, region), model.problem.train.batch
         around = np.hstack([region.x - region.x_scale, region.x + region.x_scale])
-        spans = np.array(
-            [x.range or row for x, row in zip(problem.states.values(), around, strict=True)]
-        )
+        given = [state.range for state in problem.states.values()]
+        spans = np.array([span or row for span, row in zip(given, around, strict=True)])
         x = model.bound(from_unit(rng.uniform(-1, 1, (len(spans), batch)), spans))
         # Half of the references step once, at any time that the rollout or its preview can see.
         before, after = rng.uniform(-1, 1, (2, len(problem.tracked), batch))
@@ -440,9 +439,8 @@ class Objective:
 
     def __init__(self, model: models.Model, seed: int) -> None:
         self.model, self.region, self.seed = model, widened(model), seed
-        self.design = forms.design(
-            model.problem, self.region, np.random.default_rng([seed, WEIGHTS])
-        )
+        rng = np.random.default_rng([seed, WEIGHTS])
+        self.design = forms.design(model.problem, self.region, rng)
         self.first = self.design.controller(self.design.weights)
 
     def data(self, stream: int) -> Episodes | Samples:
@@ -480,9 +478,8 @@ def train(model: models.Model, seed: int = 0) -> Trained:
     training, validation = objective.data(TRAINING), objective.data(VALIDATION)
     best = objective.design.weights
     program = Program(objective.with_gradient, best | objective.data(TRAINING).draw())
-    optimiser = adamw.AdamW(
-        best, settings.decay, GRADIENT_CLIP if model.problem.loss.scaled else np.inf
-    )
+    clip = GRADIENT_CLIP if model.problem.loss.scaled else np.inf
+    optimiser = adamw.AdamW(best, settings.decay, clip)
     steps = settings.steps or WORK // max(horizon(model, objective.region), 60)
     lowest = _score(program, best, validation)
     history, recent, failures = [(0, lowest, lowest)], [], 0
@@ -536,16 +533,9 @@ def _tune(model: models.Model, seed: int) -> Trained:
     training, validation, test = map(objective.data, (TRAINING, VALIDATION, TEST))
     first = objective.design.weights["tuning"]
     program = Program(value, matrices(first) | objective.data(TRAINING).draw())
-    search = differential_evolution(
-        score,
-        [(-4, 4)] * len(first),
-        (training,),
-        x0=first,
-        popsize=3,
-        maxiter=20,
-        polish=False,
-        seed=seed,
-    )
+    effort = {"popsize": 3, "maxiter": 20, "polish": False}
+    bounds = [(-4, 4)] * len(first)
+    search = differential_evolution(score, bounds, (training,), x0=first, seed=seed, **effort)
     history = [(0, score(first, training), score(first, validation))]
     history += [(search.nfev, search.fun, score(search.x, validation))]
     c = objective.design.controller({"tuning": search.x})

@@ -320,17 +320,14 @@ def survey(model: Model) -> Region:
     steady_x, steady_u, found = model.equilibrium(r, p, x, u)
     if not found.all():
         raise InputError(unreachable(problem, r[:, found.argmin()]))
-    for name, values, (low, high) in zip(
-        problem.states, steady_x, problem.state_limits, strict=True
-    ):
-        if values.min() < low or values.max() > high:
+    for (name, state), values in zip(problem.states.items(), steady_x, strict=True):
+        if values.min() < state.limits[0] or values.max() > state.limits[1]:
             raise InputError(f"some setpoints are unreachable with {name} within its limits")
 
     u_scale, r_scale = np.diff(problem.input_limits) / 2, np.diff(problem.setpoints) / 2
     a, b, c = model.linearise(x, u)
-    x_scale, settling = _excursions(
-        problem, a, b * u_scale.T, c[problem.tracked] / r_scale, steady_x - x
-    )
+    scaled = a, b * u_scale.T, c[problem.tracked] / r_scale
+    x_scale, settling = _excursions(problem, *scaled, steady_x - x)
     x_scale = np.maximum(x_scale, 1e-6 * (1 + np.abs(x)))
     for i, state in enumerate(problem.states.values()):
         if state.range:
@@ -344,15 +341,15 @@ def survey(model: Model) -> Region:
     noise = np.array([[y.noise] for y in problem.outputs.values()], float)
     start = rest(model, x)
     return Region(
-        x,
-        u,
-        model.output(x, p),
-        a,
-        b,
-        c,
-        x_scale,
-        y_scale,
-        u_scale,
+        x=x,
+        u=u,
+        y=model.output(x, p),
+        a=a,
+        b=b,
+        c=c,
+        x_scale=x_scale,
+        y_scale=y_scale,
+        u_scale=u_scale,
         noise=np.where(np.isnan(noise), 1e-3 * y_scale, noise),
         rest=start,
         rest_y=model.output(start, p),

@@ -203,9 +203,8 @@ def _learn(model: models.Model, names: list[str], segments: Segments) -> models.
     x, x_scale = _initial_states(model, segments, 8)
     steps, length = model.problem.identify.steps, len(segments.u)
     for share, samples in ((0.2, length // 4 + 1), (0.3, length), (0.5, length)):
-        model, x = _descend(
-            model, names, segments.opening(samples), x, x_scale, round(share * steps) or 1
-        )
+        rollouts = segments.opening(samples)
+        model, x = _descend(model, names, rollouts, x, x_scale, round(share * steps) or 1)
         model, x, _ = _shoot(model, names, segments, x, x_scale, continuity=1.0, caution=0.5)
     return model
 
@@ -255,10 +254,9 @@ class Score:
 
     @property
     def rmse(self) -> Array:
-        error = np.where(
-            np.isnan(self.measured), np.nan, np.nan_to_num(self.simulated - self.measured, nan=1e9)
-        )
-        return np.asarray(np.sqrt(np.nanmean(np.clip(error, -1e9, 1e9) ** 2, axis=0)))
+        """Over the measured samples. A simulation that diverged counts as 1e9 away."""
+        error = np.clip(np.nan_to_num(self.simulated - self.measured, nan=1e9), -1e9, 1e9)
+        return np.asarray(np.sqrt(np.mean(error**2, axis=0, where=~np.isnan(self.measured))))
 
     @property
     def fit(self) -> Array:
@@ -317,6 +315,17 @@ class Identified(Fit):
         return "\n".join(f"  {line}" for line in lines)
 
 
+def _last_quarter(guess: models.Model, data: Sequence[Record]) -> Score:
+    """The score on the end of the last record, of a fit that has not seen it."""
+    *others, last = data
+    split = round((1 - HELD_OUT) * len(last.u))
+    whole = score(models.for_control(fit(guess, [*others, last.part(0, split)]).model), [last])
+    end = np.flatnonzero(np.isfinite(whole.measured[:, 0]))[-1] + 1  # padding follows
+    tail = slice(end - (len(last.u) - split), None)
+    method = f"{whole.method}, on the log's last quarter, after a fit without it"
+    return Score(whole.measured[tail], whole.simulated[tail], method)
+
+
 def identify(
     problem: Problem, data: Sequence[Record], held_out: Record | None = None
 ) -> Identified:
@@ -334,15 +343,7 @@ def identify(
     if held_out:
         validation = score(models.for_control(found.model), [held_out])
     else:
-        split = round((1 - HELD_OUT) * len(data[-1].u))
-        earlier = fit(guess, [*data[:-1], data[-1].part(0, split)]).model
-        whole = score(models.for_control(earlier), data[-1:])
-        tail = slice(
-            np.flatnonzero(np.isfinite(whole.measured[:, 0]))[-1] + 1 - len(data[-1].u) + split,
-            None,
-        )
-        method = f"{whole.method}, on the log's last quarter, after a fit without it"
-        validation = Score(whole.measured[tail], whole.simulated[tail], method)
+        validation = _last_quarter(guess, data)
     # A linearisation is poor on purpose, and a quarter of a log may hardly move.
     judged = validation if held_out and not problem.linearise_at else own
     worst = min(own.fit.min(), judged.fit.min())

@@ -68,9 +68,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 when done, 1 if the job failed and 2 for bad input."""
-    given = {
-        key: value for key, value in vars(_parser().parse_args(argv)).items() if value is not None
-    }
+    parsed = vars(_parser().parse_args(argv))
+    given = {key: value for key, value in parsed.items() if value is not None}
     name = given.pop("command")
     if name in COMMANDS:
         given = {key: given[key] for key in ("problem", *COMMANDS[name][1:]) if key in given}

@@ -25,19 +25,18 @@ class Design:
 
 
 def design(problem: Problem, region: Region, rng: np.random.Generator) -> Design:
-    if problem.controller.form == "paper":
-        return _paper(problem, region, rng)
-    return (
-        lqi(problem, region) if problem.controller.form == "lqi" else _default(problem, region, rng)
-    )
+    match problem.controller.form:
+        case "paper":
+            return _paper(problem, region, rng)
+        case "lqi":
+            return lqi(problem, region)
+    return _default(problem, region, rng)
 
 
 def _blank(problem: Problem, region: Region) -> Controller:
     """The ranges, which every form shares."""
-    reach = np.abs(np.hstack([region.steady_y, region.rest_y]) - region.y).max(
-        axis=1, keepdims=True
-    )
-    y_range = region.y + (reach + 2 * region.y_scale) * [-1, 1]
+    distances = np.abs(np.hstack([region.steady_y, region.rest_y]) - region.y)
+    y_range = region.y + (distances.max(axis=1, keepdims=True) + 2 * region.y_scale) * [-1, 1]
     r_range = y_range.copy()
     r_range[problem.tracked] = problem.setpoints
     return Controller(
@@ -156,9 +155,8 @@ def _default(problem: Problem, region: Region, rng: np.random.Generator) -> Desi
     (nx, nu), nr, ny = region.b.shape, len(problem.tracked), len(region.y)
     kalman = model.gain()
     x_reach, d_reach = np.split(_estimate(problem, region, model, kalman).reach[:, 0], [nx])
-    blocks: list[
-        tuple[int, Tensor, Tensor]
-    ] = [  # how many features, their range, and their usual size
+    # Each block of features: how many there are, their range, and their usual size.
+    blocks: list[tuple[int, Tensor, Tensor]] = [
         (nx, x_reach + 1, 1.0),  # x - xt
         (nr * problem.controller.preview, 2.02, 2.0),  # a step across all setpoints is 2
         (nu, 4.0, 1.0),  # u[k-1] - ut

@@ -88,8 +88,7 @@ def _disturbances(problem: Problem, a: Array, b: Array, c: Array) -> Array:
     chosen = np.vstack([a - np.eye(nx), c])
     for place in np.hstack([on_states[:, marked], on_inputs, on_outputs, on_states]).T:
         wider = np.column_stack([chosen, place])
-        if np.linalg.matrix_rank(wider / (np.abs(wider).max(axis=0) + 1e-300), 1e-7) > len(
-            chosen.T
-        ):
+        normalised = wider / (np.abs(wider).max(axis=0) + 1e-300)
+        if np.linalg.matrix_rank(normalised, 1e-7) > chosen.shape[1]:
             chosen = wider
     return chosen[:, nx:]

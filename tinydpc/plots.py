@@ -82,14 +82,8 @@ def runs(figure: Any, problem: Problem, named: Mapping[str, Any]) -> None:
     ]
     signals += [(name, "u", i, u.limits) for i, (name, u) in enumerate(problem.inputs.items())]
     panels = figure.subplots(len(signals), sharex=True)
-    for column, i in enumerate(problem.tracked):
-        _curve(
-            panels[i],
-            problem.period,
-            next(iter(named.values())).r[:, column],
-            "k",
-            label="reference",
-        )
+    for i, reference in zip(problem.tracked, next(iter(named.values())).r.T, strict=True):
+        _curve(panels[i], problem.period, reference, "k", label="reference")
     for axes, (name, kind, i, span) in zip(panels, signals, strict=True):
         for label, run in named.items():
             _curve(axes, problem.period, getattr(run, kind)[:, i], label=label)

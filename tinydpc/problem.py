@@ -276,16 +276,14 @@ def _check_signals(p: Problem) -> None:
         if y.state is not None and y.state not in p.states:
             raise InputError(f"outputs.{name}: no state {y.state}; {nearest(y.state, p.states)}")
     for name, u in p.inputs.items():
-        inside = [
-            u.limits[0] <= v <= u.limits[1] for v in (u.safe, *(u.excite or ())) if v is not None
-        ]
-        _require(all(inside), f"inputs.{name}: `safe` and `excite` must lie within `limits`")
+        given = [value for value in (u.safe, *(u.excite or ())) if value is not None]
+        inside = all(u.limits[0] <= value <= u.limits[1] for value in given)
+        _require(inside, f"inputs.{name}: `safe` and `excite` must lie within `limits`")
     for name, parameter in p.parameters.items():
         low, high = parameter.bounds or UNBOUNDED
         _require(low <= parameter.value <= high, f"parameters.{name} lies outside its bounds")
-        _require(
-            min(parameter.spread or [1]) > 0, f"parameters.{name}.spread needs positive factors"
-        )
+        positive = min(parameter.spread or [1]) > 0
+        _require(positive, f"parameters.{name}.spread needs positive factors")
     for levels in (*p.experiment.levels, p.linearise_at or p.tracked):
         _require(
             len(levels) == len(p.tracked),

@@ -66,9 +66,8 @@ def examine(
         gain = float(factor)
     while gain and delay < MAX_DELAY and _stable(with_delay(delay + 1)):
         delay += 1
-    return Loop(
-        r[:, 0], np.abs(poles).max(), gain, delay, np.column_stack([poles.real, poles.imag])
-    )
+    points = np.column_stack([poles.real, poles.imag])
+    return Loop(r[:, 0], np.abs(poles).max(), gain, delay, points)
 
 
 def _stable(a: Array) -> bool:
