@@ -22,6 +22,8 @@ from tinydpc.records import Record, Segments
 from tinydpc.replay import Program
 
 SEGMENT = 50  # samples; also how many may be used to choose a validation run's initial state
+PLACES = 32  # in the records, at which the model's stability is examined
+STABLE = -1e-6  # with a growth below this, a free-running simulation can follow a record
 HELD_OUT = 0.25  # the share of the last record that validates when no other is given
 
 
@@ -54,7 +56,7 @@ def fit(model: models.Model, data: Sequence[Record]) -> Fit:
         return Fit(model, {}, [])
     # Very short segments come first, since they forgive the worst guesses. They also leave the
     # parameters much freedom, so at first these are drawn towards their guesses.
-    length = _segment_length(model, data) // 5
+    length = _segment_length(_growth(model, data)) // 5
     short, segments = records.cut(data, length), records.cut(data, 5 * length)
     x, x_scale = _first_states(model, short)
     model, x, _ = _shoot(model, names, short, x, x_scale, continuity=3.0, caution=0.5)
@@ -62,7 +64,7 @@ def fit(model: models.Model, data: Sequence[Record]) -> Fit:
     x_scale = np.maximum(x_scale, x.std(axis=1, keepdims=True))
     x = x[:, np.isin(short.starts, segments.starts)]
     # Tight joints make the segments one free-running simulation, which suits only a stable model.
-    joints = (3.0, 10.0, 100.0) if _forgets(model, data) else (3.0, 3.0, 3.0)
+    joints = (3.0, 10.0, 100.0) if _growth(model, data) < STABLE else (3.0, 3.0, 3.0)
     for continuity, caution in zip(joints, (0.5, 0.1, 0.01), strict=True):
         model, x, result = _shoot(model, names, segments, x, x_scale, continuity, caution)
     rows = -len(names)  # leave the guesses out of the evidence
@@ -176,22 +178,23 @@ def _initial_states(model: models.Model, segments: Segments, samples: int) -> tu
 
 @np.errstate(all="ignore")
 def _growth(model: models.Model, data: Sequence[Record]) -> float:
-    """The log of the factor by which the slowest motion grows in a sample, amid the data."""
-    segments = records.cut(data, 10)
-    x, _ = _first_states(model, segments)
-    u = np.median(segments.u, axis=(0, 2))[:, None]
-    a = model.linearise(np.median(x, axis=1, keepdims=True), u)[0]
-    return float(np.log(np.abs(np.linalg.eigvals(np.nan_to_num(a))).max()))
+    """The log of the factor by which the slowest motion grows in a sample, along the data.
+
+    It is the upper quartile over places in the records, each with its state estimated, since a
+    plant such as a reactor is stable at some states and not at others.
+    """
+    stride = max(sum(len(record.u) for record in data) // PLACES, 1)
+    parts = [one.part(k, k + 15) for one in data for k in range(0, len(one.u), stride)]
+    places = records.cut(parts, 15)
+    x, _ = _initial_states(model, places, 15)
+    slopes = [model.linearise(x[:, [i]], places.u[0][:, [i]])[0] for i in range(len(parts))]
+    radii = np.abs(np.linalg.eigvals(np.nan_to_num(slopes))).max(axis=1)
+    return float(np.log(np.percentile(radii, 75)))
 
 
-def _segment_length(model: models.Model, data: Sequence[Record]) -> int:
+def _segment_length(growth: float) -> int:
     """Short enough that an error grows no more than about tenfold along a segment."""
-    return int(np.clip(2.3 / max(_growth(model, data), 1e-9), 15, SEGMENT))
-
-
-def _forgets(model: models.Model, data: Sequence[Record]) -> bool:
-    """Whether the model is stable, so that a free-running simulation can follow a record."""
-    return _growth(model, data) < -1e-6
+    return int(np.clip(2.3 / max(growth, 1e-9), 15, SEGMENT))
 
 
 def _learn(model: models.Model, names: list[str], segments: Segments) -> models.Model:
@@ -271,8 +274,8 @@ def score(model: models.Model, data: Sequence[Record]) -> Score:
     """
     data = [part for record in data for part in records.unbroken(record)]
     length, method = max(len(record.u) for record in data), "free-running simulation"
-    if not _forgets(model, data):
-        length = 2 * _segment_length(model, data)
+    if not (growth := _growth(model, data)) < STABLE:
+        length = 2 * _segment_length(growth)
         method = f"simulations of {length} samples, as the model is not stable"
     segments = records.cut(data, length)
     x, _ = _initial_states(model, segments, min(SEGMENT, length // 2))

@@ -102,6 +102,23 @@ def test_an_unstable_plant_is_identified_in_closed_loop():
     assert "not stable" in found.held_out.method
 
 
+def test_a_reactor_is_seen_to_be_unstable_where_its_unmeasured_state_lies(write_problem):
+    """With no reactant, which is the first guess at that state, it would be stable."""
+    plant = """import numpy as np
+def plant(x, u, p):
+    rate = p.k * np.exp(8750 * (1 / 350 - 1 / x[1])) * x[0]
+    return [1 - x[0] - rate, 350 - x[1] + p.heat * rate + 2.09 * (u[0] - x[1])]"""
+    base = """plant = "plant.py"\nperiod = 0.02\nidentify.samples = 1000
+    states = { reactant = { bounds = [0, 1] }, kelvin = {} }
+    inputs.coolant.limits = [270, 330]\noutputs.kelvin.setpoints = [335, 360]
+    parameters = { k = { value = 0.8, rig = 1 }, heat = { value = 180, rig = 209 } }"""
+    p = write_problem(plant=plant, base=base)
+    run = run_experiment.excite(models.virtual_rig(p), "sim", None, 0)
+    found = sysid.identify(p, [Record("log", run.y, run.u)])
+    assert found.model.parameters["heat"] == pytest.approx(209, rel=0.01)
+    assert "not stable" in found.held_out.method and found.held_out.fit[0] > 90
+
+
 @pytest.mark.parametrize(
     ("example", "data", "validate", "least"),
     [
