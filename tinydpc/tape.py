@@ -125,6 +125,7 @@ def _broadcast(x: Node, shape: Shape) -> Node:
     """x as numbers of the given shape; a comparison's result becomes 0 or 1."""
     if x.shape == shape and not x.boolean:
         return x
+    np.broadcast_to(np.empty(x.shape), shape)  # raises now what replaying would raise later
     return x.tape.record("broadcast", (x,), shape)
 
 

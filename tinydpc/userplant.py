@@ -63,14 +63,33 @@ def _is_sequence(value: Any) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object)
 
 
+class _Rows(np.ndarray[Any, Any]):
+    """A node's rows in an array of objects, which slices, unpacks and multiplies like any other.
+
+    NumPy would compare objects in Python, so element-wise functions get the node back instead.
+    """
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
+        if method == "__call__" and ufunc is not np.matmul:
+            return _split(ufunc(*map(_joined, args)))
+        plain = [np.asarray(arg) if isinstance(arg, _Rows) else arg for arg in args]
+        result = getattr(ufunc, method)(*plain, **options)
+        return result.view(_Rows) if isinstance(result, np.ndarray) else result
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if function is np.where:
+            return _split(function(*map(_joined, args)))
+        return super().__array_function__(function, types, args, options)
+
+
+def _joined(value: Any) -> Any:
+    return np.stack(list(value)) if isinstance(value, _Rows) else value
+
+
 def _split(signal: Tensor) -> Tensor:
-    """A node's rows in an array of objects, which slices, unpacks and multiplies like any other."""
     if not isinstance(signal, Node):
         return signal
-    rows = np.empty(signal.shape[0], object)
-    for i in range(len(rows)):
-        rows[i] = signal[i]
-    return rows
+    return np.array([signal[i] for i in range(signal.shape[0])], object).view(_Rows)
 
 
 def _explain(error: BaseException, path: str, function: str = "") -> InputError:
@@ -79,4 +98,5 @@ def _explain(error: BaseException, path: str, function: str = "") -> InputError:
     if isinstance(error.__cause__, InputError):  # NumPy wraps what a node raises on assignment
         error = error.__cause__
     kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-    return InputError(f"{path}, {place}: {kind}{error}")
+    hint = "; apply a list of constants to x one entry at a time" * ("broadcast" in str(error))
+    return InputError(f"{path}, {place}: {kind}{error}{hint}")
