@@ -23,6 +23,7 @@ from tinydpc.replay import Program
 from tinydpc.tape import stop_gradient
 
 Values = Mapping[str, Tensor]  # parameters by name; a learned term has NAME.line, NAME.w0, ...
+RK4_LIMIT = 2.78  # the |eigenvalue| x step beyond which RK4 makes a decaying motion grow
 
 
 def rk4(f: Callable[[Tensor], Tensor], x: Tensor, h: Tensor) -> Tensor:
@@ -232,14 +233,29 @@ def _learned(name: str, net: Network, p: Values, *args: Tensor) -> Tensor:
 
 
 @np.errstate(all="ignore")
+def _fastest(model: Model, x: Array, u: Array) -> tuple[float, int]:
+    """|eigenvalue| x period of the quickest motion at (x, u), and the state that it belongs to."""
+    a = newton.jacobian(lambda x: model.dynamics(x, u, model.parameters), x)[0]
+    a = np.where(np.isfinite(a), a, 0.0) * model.problem.period * (not model.discrete)
+    return np.abs(np.linalg.eigvals(a)).max(), int(np.abs(a * a.T).sum(axis=1).argmax())
+
+
 def _substeps(model: Model) -> int:
     """Enough RK4 steps a period that |eigenvalue| x step stays under 1 at a plausible state."""
-    if model.discrete:
-        return 1
     u = model.problem.input_limits.mean(axis=1, keepdims=True)
-    a = newton.jacobian(lambda x: model.dynamics(x, u, model.parameters), model.guess())[0]
-    fastest = np.abs(np.linalg.eigvals(np.where(np.isfinite(a), a, 0.0))).max()
-    return min(max(math.ceil(fastest * model.problem.period), 1), 20)
+    return min(max(math.ceil(_fastest(model, model.guess(), u)[0]), 1), 20)
+
+
+def _check_stiffness(model: Model, x: Array, u: Array) -> None:
+    speed, row = _fastest(model, x, u)
+    if speed > RK4_LIMIT * model.substeps:
+        name = list(model.problem.states)[row]
+        raise InputError(
+            f"{name} is too quick to integrate: a period is {speed:,.0f} of its time constants. "
+            f"If the plant jumps there, as with np.sign({name}), write np.tanh({name} / width) "
+            "with a width near 1 % of its range. Otherwise replace that state by its steady "
+            "value, or raise `substeps`."
+        )
 
 
 def _stepper(model: Model, batch: int, varied: Sequence[str] = ()) -> Program:
@@ -315,6 +331,7 @@ def survey(model: Model) -> Region:
     problem, p = model.problem, model.parameters
     middle = problem.setpoints.mean(axis=1, keepdims=True)
     x, u = model.operating_point(middle)
+    _check_stiffness(model, x, u)
     corners = np.sign(np.random.default_rng(0).normal(size=(len(middle), 32)))
     r = from_unit(corners, problem.setpoints)
     steady_x, steady_u, found = model.equilibrium(r, p, x, u)

@@ -162,7 +162,8 @@ def _first_states(model: models.Model, segments: Segments) -> tuple[Array, Array
     if not np.all(np.abs(states) < 1e12):
         raise JobError(
             "the model diverges with its first guesses, or gives NaN. Check the parameters' values "
-            "and signs, the units, and any square root or division in the plant function."
+            "and signs, the units, any square root or division in the plant function, and any "
+            "state that is far quicker than the period."
         )
     scale = np.maximum(states.std(axis=(0, 2)), 1e-6 * (1 + np.abs(states).mean(axis=(0, 2))))
     return np.where(measured, x, states.mean(axis=0)), scale[:, None]

@@ -66,6 +66,8 @@ def test_a_stiff_plant_gets_enough_substeps(write_problem):
         "(u[0] - p['gain'] * x[0], 1 - np.sum(x[1:], axis=0) - x[-1])",
         "np.diag([-1, -2]) @ x + np.array([u[0], 1 + 0 * u[0]])",
         "np.stack([u[0], np.ones_like(u[0]) - x[1]]) - np.log(np.exp(x))",
+        "np.array([u[0], 1 - x[1]]) - np.where(x < 9, np.maximum(np.clip(x, -9, 9), -8), 0)",
+        "[u[0] - (x[0] * np.exp(0 * x))[1], 1 - (np.array([[1], [2]]) * x)[1:][0]]",
     ],
 )
 def test_ordinary_numpy_spellings_give_one_plant(write_problem, body):
@@ -87,6 +89,7 @@ def test_ordinary_numpy_spellings_give_one_plant(write_problem, body):
         ("return [p.gian]", "did you mean gain"),
         ("return [x[0], u[0]]", r"2 value\(s\) where 1"),
         ("return [np.interp(x[0], [0, 1], [0, 1])]", "np.interp cannot"),
+        ("return x / np.array([1, 2])", "one entry at a time"),
         ("return [nothing]", "NameError"),
         ("return [", "cannot read"),
     ],
@@ -114,9 +117,11 @@ def test_a_linear_model_can_be_given_as_matrices(write_problem):
         ("states.x.limits = [0, 5]", "u[0] - x[0]", "unreachable with x within"),
         (TWO_STATES, "u[0] - x[0], x[1] + u[0]", "unobservable: z|diverges"),
         (TWO_STATES, "u[0] - x[0] + x[1], x[1]", "diverges: z"),
+        (TWO_STATES, "x[1], u[0] - x[1] - np.sign(x[1])", r"z is too quick.*np\.tanh\(z"),
+        (TWO_STATES, "x[1] - x[0], 1e4 * (u[0] - x[1])", "z is too quick.* 1,000 of its time"),
     ],
 )
 def test_a_hopeless_problem_says_why(write_problem, changes, slopes, message):
-    p = write_problem(changes, f"def plant(x, u, p): return [{slopes}]")
+    p = write_problem(changes, f"import numpy as np\ndef plant(x, u, p): return [{slopes}]")
     with pytest.raises(InputError, match=message):
         observer.design(p, dpc.widened(models.build(p)))
