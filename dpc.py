@@ -456,6 +456,7 @@ class Objective:
     def with_gradient(self, v: Arrays) -> Arrays:
         """v holds the weights and a scenario. Each weight's gradient is returned under its name."""
         out, names = self.value(self.design.controller(v), v), list(self.design.weights)
+        out["loss"] = out["loss"] + self.design.penalty(v)
         gradients = autodiff.gradient(out["loss"], [v[name] for name in names])
         return out | dict(zip(names, gradients, strict=True))
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import linalg
 
-from tinydpc import ROOT, adamw, controller, dpc, models, problem, references, run_experiment
+from tinydpc import ROOT, adamw, controller, dpc, models, problem, references, run_experiment, shape
 from tinydpc.replay import Program
 
 BRIEF = "train = { steps = 24, batch = 8 }"
@@ -35,8 +36,9 @@ def test_the_gradient_of_a_whole_rollout_matches_differences(path):
     slopes = Program(objective.with_gradient, weights | scenario, np.float64)({})
 
     def loss(name, change):  # in plain NumPy, with no tape
-        c = objective.design.controller(weights | {name: weights[name] + change})
-        return objective.value(c, {k: np.asarray(v, float) for k, v in scenario.items()})["loss"]
+        w, design = weights | {name: weights[name] + change}, objective.design
+        exact = {k: np.asarray(v, float) for k, v in scenario.items()}
+        return objective.value(design.controller(w), exact)["loss"] + design.penalty(w)
 
     for name, w in weights.items():
         direction = 1e-7 * rng.normal(size=w.shape)
@@ -155,3 +157,20 @@ def test_the_best_checkpoint_survives(write_problem, monkeypatch, ending):
     cut_short = dpc.train(model)
     assert cut_short.ended == ending and cut_short.history[:3] == whole.history[:3]
     assert np.isfinite(cut_short.test_loss) and np.isfinite(cut_short.controller.layers[0][0]).all()
+
+
+@pytest.mark.parametrize(
+    ("gain", "net", "expected"),
+    [
+        ([-1, 0], lambda z: 0 * z[:1], 0),  # the LQ law itself
+        ([0, 1], lambda z: 0 * z[:1], 0.5),  # it repeats its last input, and so rests anywhere
+        ([0, 1], lambda z: -z[:1] - z[1:2] + 3 * z[-1:], 0),  # the network restores the LQ law
+        # A kink in the innovation bends by 2 |n|, and the mean of |n| / size is sqrt(2 / pi).
+        ([-1, 0], lambda z: np.abs(z[2:3]), 0.2 * 2 * np.sqrt(2 / np.pi)),
+    ],
+)
+def test_the_shape_penalty_matches_worked_examples(gain, net, expected):
+    lag = SimpleNamespace(a=np.diag([0.9, 1]), b=np.array([[0.1], [0]]), c=np.ones((1, 2)))
+    probes = shape.draw(lag, 0, np.ones((6, 1)), np.ones((6, 1)), np.random.default_rng(0))
+    found = shape.penalty(probes, net, np.array([gain]), np.array([[-1, 0]]))
+    assert found == pytest.approx(expected, rel=0.06, abs=1e-9)

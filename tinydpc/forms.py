@@ -6,10 +6,11 @@ v = (s, y, R, 1). So the algebra reads like the control law, and its results are
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from tinydpc import lq, mlp, observer
+from tinydpc import lq, mlp, observer, shape
 from tinydpc.arrays import Array, Tensor
 from tinydpc.controller import Controller, to_unit
 from tinydpc.problem import Problem
@@ -22,6 +23,7 @@ HEADROOM = 3.0  # how many scales an estimate may stray beyond its equilibria be
 class Design:
     weights: dict[str, Array]  # where training starts
     controller: Callable[[Mapping[str, Tensor]], Controller]
+    penalty: Callable[[Mapping[str, Tensor]], Tensor] = lambda w: 0.0  # on the law's own shape
 
 
 def design(problem: Problem, region: Region, rng: np.random.Generator) -> Design:
@@ -170,20 +172,28 @@ def _default(problem: Problem, region: Region, rng: np.random.Generator) -> Desi
     is_context = np.arange(len(spans))[:, None] >= len(spans) - nr - ny
     layers = mlp.initialise([len(spans), *problem.controller.hidden, nu], rng)
     layers[-1] = (0.1 * layers[-1][0], layers[-1][1])
+    gain = _preview_gain(problem, model, effort=1.0, moves=1.0, states=np.full((nx, 1), 0.01))
+    probes = shape.draw(model, nr * problem.controller.preview, spans[:, None], usual[:, None], rng)
+
+    def network(w: Mapping[str, Tensor]) -> tuple[mlp.Layer, ...]:
+        (first, bias), *later = mlp.layers_of(w)
+        return (first * (spans / usual), bias), *later  # it learns on usual sizes
 
     def controller(w: Mapping[str, Tensor]) -> Controller:
         e = _estimate(problem, region, model, kalman * np.exp(w["observer"]))
-        (first, bias), *later = mlp.layers_of(w)
         return replace(
             e.controller,
             features=np.concatenate([e.errors, e.surprises, e.context]) / spans[:, None],
             linear=e.feed_forward + w["gain"] @ e.errors,
-            layers=((first * (spans / usual), bias), *later),  # it learns on usual sizes
+            layers=network(w),
             context=is_context.astype(float),
         )
 
-    gain = _preview_gain(problem, model, effort=1.0, moves=1.0, states=np.full((nx, 1), 0.01))
-    return Design({"observer": 0 * kalman, "gain": gain, **mlp.named(layers)}, controller)
+    def penalty(w: Mapping[str, Tensor]) -> Tensor:
+        net = partial(mlp.forward, network(w), problem.controller.activation)
+        return problem.loss.shape * shape.penalty(probes, net, w["gain"], gain)
+
+    return Design({"observer": 0 * kalman, "gain": gain, **mlp.named(layers)}, controller, penalty)
 
 
 def lqi(problem: Problem, region: Region) -> Design:

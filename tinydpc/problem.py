@@ -117,6 +117,7 @@ class Loss:
     terminal: Weight = 0.0
     riccati: bool = False
     release: Weight = 2.0
+    shape: Weight = 0.01
     margin: Annotated[float, Within(0, 0.1)] = 0.016
     knee: Weight = 0.03
 
