@@ -46,7 +46,8 @@ class Program:
         tape = Tape()
         sources = {name: tape.record("input", (), np.shape(x), name) for name, x in inputs.items()}
         results = {name: tape.lift(x) for name, x in function(dict(sources)).items()}
-        self._inputs = {name: _allocate(node.shape, dtype) for name, node in sources.items()}
+        self._allocate = _Arena().allocate
+        self._inputs = {name: self._allocate(x.shape, dtype) for name, x in sources.items()}
         self._calls: list[Call] = []
         self._loaded: dict[str, Tensor] = {}  # a read-only array that is loaded cannot be stale
         buffers = self._schedule(_needed(tape, list(results.values())), results, dtype)
@@ -98,7 +99,7 @@ class Program:
                 view = _VIEWS[node.op](args[0], node.option)
                 out = views.setdefault((id(args[0]), node.op, node.option), view)
             elif all(id(owner[id(arg)]) in fixed for arg in node.args):
-                out = _allocate(node.shape, kind)
+                out = self._allocate(node.shape, kind)
                 fixed.add(id(node))
                 for call in _calls(node, args, out):
                     call()
@@ -106,7 +107,7 @@ class Program:
                 if node.op not in _NOT_IN_PLACE and node.args[0].op not in _VIEWS:
                     release(node.args[:1], node)
                 spare = free[node.shape, node.boolean]
-                out = spare.pop() if spare else _allocate(node.shape, kind)
+                out = spare.pop() if spare else self._allocate(node.shape, kind)
                 lent.add(id(node))
                 self._calls += _calls(node, args, out)
                 release(node.args, node)
@@ -131,11 +132,22 @@ def _needed(tape: Tape, results: list[Node]) -> list[Node]:
     return sorted((n for n in tape.nodes.values() if id(n) in needed), key=lambda n: place[id(n)])
 
 
-def _allocate(shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
-    """An array that starts on a cache line, where vector loads are quickest."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = np.empty(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % 64)
+class _Arena:
+    """Buffers side by side, which the processor fetches ahead, each starting on a cache line."""
+
+    BLOCK, LINE = 1 << 23, 64
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        if size > len(self._free):
+            block = np.empty(max(size, self.BLOCK) + self.LINE, np.uint8)
+            self._free = block[-block.ctypes.data % self.LINE :]
+        buffer = np.ndarray(shape, dtype, self._free)
+        self._free = self._free[size + -size % self.LINE :]
+        return buffer
 
 
 def _calls(node: Node, args: list[Buffer], out: Buffer) -> list[Call]:
