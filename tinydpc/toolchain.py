@@ -17,6 +17,8 @@ FLAGS = (
     *("-Wall", "-Wextra", "-Werror"),
     *("-ffreestanding", "-nostdlib", "-ffunction-sections", "-Wl,--gc-sections"),
     "-fno-tree-loop-distribute-patterns",  # or memset's own loop becomes a call to memset
+    # A Cortex-M3 gains little from scheduling, which takes quadratic time on a large layer.
+    *("-fno-schedule-insns", "-fno-schedule-insns2"),
 )
 
 
