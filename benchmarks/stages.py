@@ -1,10 +1,8 @@
 """Wall time and peak memory of each stage through make, the CLI and Python, at two sizes."""
 
-import os
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -26,19 +24,24 @@ CASES = {
     "experiment length": ("experiment", SHORT, SHORT + "[experiment]\nhold = 50"),
 }
 OUTPUTS = {"identify": "model.json", "train": "policy.json", "verify": "verification.json"}
+# A child's peak memory starts from its parent's, so a small process must stand in between.
+METER = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+status = subprocess.call(sys.argv[1:])
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(status)
+"""
 
 
 def timed(command: list[Any]) -> dict[str, float]:
     """A brief training may fail its verdict, which takes no less time, so that is not an error."""
-    began = time.perf_counter()
-    child = subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, cwd=ROOT
-    )
-    complaint = child.stderr.read() if child.stderr else ""
-    _, status, usage = os.wait4(child.pid, 0)
-    if status and "verification failed" not in complaint:
-        raise RuntimeError(f"{command}: {complaint}")
-    return {"seconds": round(time.perf_counter() - began, 2), "megabytes": usage.ru_maxrss // 1024}
+    meter = [sys.executable, "-c", METER, *command]
+    done = subprocess.run(meter, capture_output=True, text=True, cwd=ROOT)
+    if done.returncode and "verification failed" not in done.stderr:
+        raise RuntimeError(f"{command}: {done.stderr}")
+    seconds, kilobytes = map(float, done.stdout.split()[-2:])
+    return {"seconds": round(seconds, 2), "megabytes": round(kilobytes / 1024)}
 
 
 def _log(path: Path, samples: int) -> Path:
