@@ -69,6 +69,7 @@ def verdict(copy):
         output = subprocess.run(command, cwd=copy, capture_output=True, text=True, timeout=120)
     except subprocess.TimeoutExpired:
         return "a test never ends"
+    assert output.returncode in (0, 1), f"the tests did not run:\n{output.stdout}{output.stderr}"
     if "does not build" in output.stdout:
         return None  # a compiler's complaint is not a test of behaviour
     failures = [line for line in output.stdout.splitlines() if line.startswith("FAILED")]
@@ -80,10 +81,10 @@ def main():
     unnoticed = 0
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch)
-        for folder in ("firmware", "tinydpc", "tests"):
+        for folder in ("examples", "firmware", "tinydpc", "tests"):
             shutil.copytree(ROOT / folder, copy / folder, ignore=lambda *_: ["__pycache__"])
-        for name in (HOST, "pyproject.toml"):
-            shutil.copy(ROOT / name, copy)
+        for path in (*ROOT.glob("*.py"), ROOT / "pyproject.toml"):
+            shutil.copy(path, copy)
         assert verdict(copy) is None, "a test fails with every guard in place"
         for name, guard, replacement in guards:
             source = (ROOT / name).read_text()
