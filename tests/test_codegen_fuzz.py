@@ -2,7 +2,7 @@
 
 The long run, which takes one controller after another until its time is up:
 
-    FUZZ_SECONDS=600 python -m pytest -s tests/test_codegen_fuzz.py
+    TINYDPC_FUZZ_SECONDS=600 python -m pytest -s tests/test_codegen_fuzz.py
 """
 
 import itertools
@@ -16,7 +16,7 @@ from exported import CONTROLLERS, needs
 
 from tinydpc import codegen
 
-SECONDS = float(os.environ.get("FUZZ_SECONDS", 0))
+SECONDS = float(os.environ.get("TINYDPC_FUZZ_SECONDS", 0))
 STEPS = 1_000_000 if SECONDS else 20_000
 
 
