@@ -1,6 +1,6 @@
 """Export a controller as freestanding C99: PREFIX.h and PREFIX.c. See docs/c-interface.md.
 
-The step itself is written out in tinydpc/templates/step.c. This module fills in its constants
+The step itself is tinydpc/export/templates/step.c. This module fills in its constants
 and the functions that it calls: four linear maps and the network, in either kernel.
 """
 
@@ -12,11 +12,11 @@ from string import Template
 
 import numpy as np
 
-from tinydpc import cost, fixed_mlp, kernel_compact, kernel_fast, twin
-from tinydpc.controller import Controller
+from tinydpc.control.controller import Controller
 from tinydpc.errors import InputError, JobError
+from tinydpc.export import cost, fixed_mlp, kernel_compact, kernel_fast, twin
+from tinydpc.export.fixed import Actuators, Fixed, Sensors, quantise
 from tinydpc.files import write_atomically
-from tinydpc.fixed import Actuators, Fixed, Sensors, quantise
 
 TEMPLATES = Path(cost.__file__).with_name("templates")
 KERNELS = {"fast": kernel_fast, "compact": kernel_compact}
@@ -26,7 +26,7 @@ ERROR_TARGET = 0.002  # of the input range
 
 @dataclass(frozen=True)
 class Report:
-    """What was exported. Sizes and times are estimates from tinydpc/cost.py."""
+    """What was exported. Sizes and times are estimates from tinydpc/export/cost.py."""
 
     hash: int
     kernel: str

@@ -25,17 +25,17 @@ import numpy as np
 import serial
 from numpy.typing import NDArray
 
-from tinydpc import ports, protocol
+from tinydpc.aeroshield import ports, protocol
+from tinydpc.aeroshield.protocol import PERIOD, Cause, Kind, Phase, Report
+from tinydpc.aeroshield.shield import Rig as Rig
+from tinydpc.aeroshield.shield import Shield
+from tinydpc.aeroshield.toolchain import COMPILER
+from tinydpc.aeroshield.toolchain import build_image as build_image
 from tinydpc.arrays import Array
 from tinydpc.errors import InputError, JobError
-from tinydpc.protocol import PERIOD, Cause, Kind, Phase, Report
-from tinydpc.shield import Rig as Rig
-from tinydpc.shield import Shield
-from tinydpc.toolchain import COMPILER
-from tinydpc.toolchain import build_image as build_image
 
 if TYPE_CHECKING:
-    from tinydpc.emulator import Due
+    from tinydpc.aeroshield.emulator import Due
 
 Mode: TypeAlias = Literal["reference", "input", "potentiometer"]
 
@@ -145,7 +145,7 @@ def run(
     line: serial.SerialBase
     if port == "emulator":
         due = _emulate(image, rig)
-        from tinydpc.emulator import EmulatedPort
+        from tinydpc.aeroshield.emulator import EmulatedPort
 
         line = EmulatedPort(due)
     else:
@@ -343,7 +343,7 @@ def can_emulate() -> bool:
 def serve(image: Path, rig: Rig) -> None:
     """Run the emulator in real time on a pseudo-terminal, whose path is printed, until Ctrl-C."""
     due = _emulate(image, rig)
-    from tinydpc import emulator
+    from tinydpc.aeroshield import emulator
 
     with _caught_signals() as caught:
         emulator.serve(due, until=lambda: bool(caught))
@@ -353,7 +353,7 @@ def _emulate(image: Path, rig: Rig | None) -> "Due":
     if rig is None:
         raise ValueError("the emulator needs a rig")
     try:
-        from tinydpc.emulator import Due
+        from tinydpc.aeroshield.emulator import Due
     except ImportError as error:
         message = "The emulator needs Unicorn: pip install unicorn. Or use --port sim."
         raise InputError(message) from error

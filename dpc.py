@@ -21,13 +21,15 @@ from typing import Literal
 import numpy as np
 from scipy.optimize import differential_evolution
 
-from tinydpc import adamw, autodiff, controller, forms, lq, models, references
-from tinydpc.arrays import Array, Tensor
-from tinydpc.controller import Controller, from_unit, to_unit
+from tinydpc import models
+from tinydpc.arrays import Array, Tensor, from_unit, to_unit
+from tinydpc.autodiff import adamw, rules
+from tinydpc.autodiff.replay import Program
+from tinydpc.control import controller, forms, lq, references
+from tinydpc.control.controller import Controller
+from tinydpc.control.region import Region, survey
 from tinydpc.errors import JobError
 from tinydpc.progress import Progress
-from tinydpc.region import Region
-from tinydpc.replay import Program
 
 Arrays = dict[str, Tensor]
 Policy = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]  # k, s, y -> u, demand, s
@@ -97,7 +99,7 @@ def settle(model: models.Model, region: Region, plants: Arrays, r: Array) -> tup
 
 def widened(model: models.Model) -> Region:
     """The model's region, with the steady inputs and outputs of random plants added to its own."""
-    region, setpoints = models.survey(model), model.problem.setpoints
+    region, setpoints = survey(model), model.problem.setpoints
     rng = np.random.default_rng(SURVEY)
     plants = draw_plants(model, region, np.zeros(512), rng)
     r = from_unit(np.clip(rng.normal(size=(len(setpoints), 512)), -1, 1), setpoints)
@@ -457,7 +459,7 @@ class Objective:
         """v holds the weights and a scenario. Each weight's gradient is returned under its name."""
         out, names = self.value(self.design.controller(v), v), list(self.design.weights)
         out["loss"] = out["loss"] + self.design.penalty(v)
-        gradients = autodiff.gradient(out["loss"], [v[name] for name in names])
+        gradients = rules.gradient(out["loss"], [v[name] for name in names])
         return out | dict(zip(names, gradients, strict=True))
 
 

@@ -11,16 +11,16 @@ from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import block_diag, expm
+from scipy.linalg import expm
 
-from tinydpc import lq, mlp, newton, userplant
-from tinydpc.arrays import Array, Tensor
-from tinydpc.controller import from_unit, to_unit
+from tinydpc import newton
+from tinydpc.arrays import Array, Tensor, from_unit, to_unit
+from tinydpc.autodiff import mlp
+from tinydpc.autodiff.replay import Program
+from tinydpc.autodiff.tape import stop_gradient
 from tinydpc.errors import InputError
-from tinydpc.problem import Network, Problem
-from tinydpc.region import Region
-from tinydpc.replay import Program
-from tinydpc.tape import stop_gradient
+from tinydpc.problem import Problem, userplant
+from tinydpc.problem.settings import Network
 
 Values = Mapping[str, Tensor]  # parameters by name; a learned term has NAME.line, NAME.w0, ...
 RK4_LIMIT = 2.78  # the |eigenvalue| x step beyond which RK4 makes a decaying motion grow
@@ -215,7 +215,7 @@ def _from_file(problem: Problem, values: dict[str, Array]) -> Model:
         actuator=actuator if "actuator" in functions else None,
         cost=partial(call, "cost", 1) if "cost" in functions else None,
     )
-    _stepper(model, 1)  # recording is what finds an `if` or a math.sin, and says what to write
+    stepper(model, 1)  # recording is what finds an `if` or a math.sin, and says what to write
     return model
 
 
@@ -246,7 +246,7 @@ def _substeps(model: Model) -> int:
     return min(max(math.ceil(_fastest(model, model.guess(), u)[0]), 1), 20)
 
 
-def _check_stiffness(model: Model, x: Array, u: Array) -> None:
+def check_stiffness(model: Model, x: Array, u: Array) -> None:
     speed, row = _fastest(model, x, u)
     if speed > RK4_LIMIT * model.substeps:
         name = list(model.problem.states)[row]
@@ -258,7 +258,7 @@ def _check_stiffness(model: Model, x: Array, u: Array) -> None:
         )
 
 
-def _stepper(model: Model, batch: int, varied: Sequence[str] = ()) -> Program:
+def stepper(model: Model, batch: int, varied: Sequence[str] = ()) -> Program:
     """One step on the tape. Each `varied` parameter is an input, with a value for each column."""
 
     def advance(v: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -277,7 +277,7 @@ def _stepper(model: Model, batch: int, varied: Sequence[str] = ()) -> Program:
 def simulate(model: Model, x: Array, u: Array, varied: Values | None = None) -> tuple[Array, Array]:
     """x[0..N] and y[0..N-1], each (time, feature, batch), under the commands u[0..N-1]."""
     varied = varied or {}
-    advance = _stepper(model, x.shape[1], list(varied))
+    advance = stepper(model, x.shape[1], list(varied))
     advance({f"p.{name}": value for name, value in varied.items()})
     applied = model.actuate(u.swapaxes(0, 1)).swapaxes(0, 1)
     states = np.empty((len(u) + 1, *x.shape))
@@ -287,114 +287,3 @@ def simulate(model: Model, x: Array, u: Array, varied: Values | None = None) -> 
         now = advance({"x": states[k], "u": applied[k]})
         states[k + 1], outputs[k + 1] = now["x"], now["y"]
     return states, outputs[:-1]
-
-
-class Rig:
-    """A model with a noisy sensor, standing in for the real plant behind a virtual port."""
-
-    def __init__(self, model: Model, x: Array, noise: Array, seed: int) -> None:
-        self.model, self.x, self.noise = model, x, noise
-        self._y = model.output(x, model.parameters)
-        self._advance, self._rng = _stepper(model, 1), np.random.default_rng(seed)
-        self._owed = 0.0  # seconds by which a discrete model is behind
-
-    def advance(self, volts: Tensor, seconds: float) -> None:
-        """Hold the input, which has already been through the driver, for some time."""
-        period = self.model.problem.period
-        if self.model.discrete:
-            self._owed += seconds
-            steps, seconds = int(self._owed / period + 0.5), period
-            self._owed -= steps * period
-        else:
-            steps = math.ceil(seconds / (1.01 * period))
-            seconds /= max(steps, 1)
-        for _ in range(steps):
-            now = self._advance({"x": self.x, "u": volts, "seconds": seconds})
-            self.x, self._y = now["x"], now["y"]
-
-    def measure(self) -> Array:
-        """The outputs, (ny, 1)."""
-        return np.asarray(self._y + self.noise * self._rng.normal(size=self.noise.shape))
-
-    def angle(self) -> float:
-        return float(self.measure()[0, 0])
-
-
-def rest(model: Model, x: Array) -> Array:
-    """x with each state that the problem gives a `start` set to it."""
-    starts = np.array([[state.start] for state in model.problem.states.values()], float)
-    return np.where(np.isnan(starts), x, starts)
-
-
-def survey(model: Model) -> Region:
-    """Find the operating point, the scale of every signal and the plant's time scale."""
-    problem, p = model.problem, model.parameters
-    middle = problem.setpoints.mean(axis=1, keepdims=True)
-    x, u = model.operating_point(middle)
-    _check_stiffness(model, x, u)
-    corners = np.sign(np.random.default_rng(0).normal(size=(len(middle), 32)))
-    r = from_unit(corners, problem.setpoints)
-    steady_x, steady_u, found = model.equilibrium(r, p, x, u)
-    if not found.all():
-        raise InputError(unreachable(problem, r[:, found.argmin()]))
-    for (name, state), values in zip(problem.states.items(), steady_x, strict=True):
-        if values.min() < state.limits[0] or values.max() > state.limits[1]:
-            raise InputError(f"some setpoints are unreachable with {name} within its limits")
-
-    u_scale, r_scale = np.diff(problem.input_limits) / 2, np.diff(problem.setpoints) / 2
-    a, b, c = model.linearise(x, u)
-    scaled = a, b * u_scale.T, c[problem.tracked] / r_scale
-    x_scale, settling = _excursions(problem, *scaled, steady_x - x)
-    x_scale = np.maximum(x_scale, 1e-6 * (1 + np.abs(x)))
-    for i, state in enumerate(problem.states.values()):
-        if state.range:
-            x_scale[i] = (state.range[1] - state.range[0]) / 2
-    y_scale = np.abs(c) @ x_scale
-    y_scale[problem.tracked] = r_scale
-    # Secants see through what matters only near rest, such as the steep middle of dry friction.
-    with np.errstate(all="ignore"):
-        secants = model.linearise(x, u, np.vstack([0.2 * x_scale, 0.01 * u_scale]))
-    a, b, c = secants if np.isfinite(secants[0]).all() else (a, b, c)
-    noise = np.array([[y.noise] for y in problem.outputs.values()], float)
-    start = rest(model, x)
-    return Region(
-        x=x,
-        u=u,
-        y=model.output(x, p),
-        a=a,
-        b=b,
-        c=c,
-        x_scale=x_scale,
-        y_scale=y_scale,
-        u_scale=u_scale,
-        noise=np.where(np.isnan(noise), 1e-3 * y_scale, noise),
-        rest=start,
-        rest_y=model.output(start, p),
-        steady_x=steady_x,
-        steady_u=steady_u,
-        steady_y=model.output(steady_x, p),
-        settling=settling,
-    )
-
-
-def _excursions(problem: Problem, a: Array, b: Array, c: Array, x: Array) -> tuple[Array, int]:
-    """How far each state strays, and for how many samples, while an LQ regulator brings x to 0.
-
-    b and c are scaled, and a half span of output costs as much as a half span of input.
-    """
-    if (mode := lq.hidden_mode(a.T, b.T)) is not None:
-        raise InputError(
-            f"the model diverges: {list(problem.states)[mode.argmax()]} drifts or grows, "
-            "and no input can bring it back"
-        )
-    nx, nu = b.shape
-    cost = block_diag(np.vstack([c, 1e-6 * np.eye(nx) / (1 + np.abs(x).max())]), np.eye(nu))
-    closed = a + b @ lq.regulator(a, b, cost[:, :nx], cost[:, nx:])
-    peak, settling = np.abs(x).max(axis=1, keepdims=True), 1
-    for k in range(1, 20_000):
-        x = closed @ x
-        peak = np.maximum(peak, np.abs(x).max(axis=1, keepdims=True))
-        settling = k if np.abs(c @ x).max() > 0.05 else settling
-        if k > 2 * settling + 10:
-            break
-    return peak, max(settling, 5)

@@ -13,13 +13,16 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import least_squares
 
-from tinydpc import adamw, autodiff, models, records, uncertainty
+from tinydpc import models
 from tinydpc.arrays import Array, Tensor
+from tinydpc.autodiff import adamw, rules
+from tinydpc.autodiff.replay import Program
 from tinydpc.errors import JobError
-from tinydpc.problem import UNBOUNDED, Parameter, Problem
+from tinydpc.fit import uncertainty
+from tinydpc.logs import records
+from tinydpc.logs.records import Record, Segments
+from tinydpc.problem.settings import UNBOUNDED, Parameter, Problem
 from tinydpc.progress import Progress
-from tinydpc.records import Record, Segments
-from tinydpc.replay import Program
 
 SEGMENT = 50  # samples; also how many may be used to choose a validation run's initial state
 PLACES = 32  # in the records, at which the model's stability is examined
@@ -235,7 +238,7 @@ def _descend(
             outputs.append(model.output(state, p))
             state = model.bound(model.step(state, model.actuate(u), p))
         loss = np.mean((segments.weight * (np.stack(outputs) - segments.y)) ** 2)
-        gradients = autodiff.gradient(loss, [v[name] for name in weights])
+        gradients = rules.gradient(loss, [v[name] for name in weights])
         return {"loss": loss} | dict(zip(weights, gradients, strict=True))
 
     program, rate = Program(loss_and_gradient, weights), model.problem.identify.rate

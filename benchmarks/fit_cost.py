@@ -1,4 +1,4 @@
-"""Fit the prices in tinydpc/cost.py to compiled code, and print them to be pasted there.
+"""Fit the prices in tinydpc/export/cost.py to compiled code, and print them to be pasted there.
 
 python -m benchmarks.fit_cost
 """
@@ -12,10 +12,11 @@ from scipy.optimize import linprog
 
 from benchmarks import targets
 from benchmarks.sample_controllers import sample
-from tinydpc import codegen, cost
+from tinydpc import codegen
 from tinydpc.arrays import Array
-from tinydpc.controller import Controller
-from tinydpc.fixed import quantise
+from tinydpc.control.controller import Controller
+from tinydpc.export import cost
+from tinydpc.export.fixed import quantise
 
 TARGETS: dict[str, tuple[str, Callable[[Path, Array], targets.Run]]] = {
     "M3_FAST": ("fast", targets.run_m3),

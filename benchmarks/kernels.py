@@ -18,13 +18,15 @@ import numpy as np
 from benchmarks import targets
 from benchmarks.m3cycles import Machine
 from benchmarks.sample_controllers import sample
-from tinydpc import autodiff, codegen, fixed_mlp, mlp
-from tinydpc.adamw import AdamW, cosine
+from tinydpc import codegen
 from tinydpc.arrays import Array, Tensor
-from tinydpc.controller import Controller
-from tinydpc.fixed import quantise
-from tinydpc.replay import Program
-from tinydpc.twin import sampled_error
+from tinydpc.autodiff import mlp, rules
+from tinydpc.autodiff.adamw import AdamW, cosine
+from tinydpc.autodiff.replay import Program
+from tinydpc.control.controller import Controller
+from tinydpc.export import fixed_mlp
+from tinydpc.export.fixed import quantise
+from tinydpc.export.twin import sampled_error
 
 NETWORKS = [
     ((7, 17, 17, 17, 1), "relu6"),
@@ -60,7 +62,7 @@ def trained(c: Controller, steps: int = 2000) -> Controller:
 
     def gradients(w: dict[str, Tensor]) -> dict[str, Tensor]:
         loss = np.sum((np.tanh(mlp.forward(layers(w), c.activation, z)) - law) ** 2)
-        return dict(zip(w, autodiff.gradient(loss, list(w.values())), strict=True))
+        return dict(zip(w, rules.gradient(loss, list(w.values())), strict=True))
 
     program, optimiser = Program(gradients, start), AdamW(start, decay=0.0)
     for step in range(steps):

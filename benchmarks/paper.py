@@ -30,12 +30,16 @@ from tinydpc import (
     models,
     plots,
     problem,
-    records,
     run_experiment,
     sysid,
 )
+from tinydpc.aeroshield import board
+from tinydpc.arrays import Array
+from tinydpc.control.region import survey
 from tinydpc.errors import InputError, JobError
 from tinydpc.files import write_atomically
+from tinydpc.logs import records
+from tinydpc.logs.runs import Run
 from tinydpc.problem import Problem
 
 # What the paper reports: RMSE in rad, memory in bytes, and the slowest step in ms.
@@ -88,8 +92,8 @@ class Handover:
         self.rig = self.next if volts > GENTLE else self.rig
         self.rig.advance(volts, seconds)
 
-    def angle(self) -> float:
-        return self.rig.angle()
+    def measure(self) -> Array:
+        return self.rig.measure()
 
 
 def row(out: Path, name: str) -> None:
@@ -123,7 +127,7 @@ def row(out: Path, name: str) -> None:
         own, on_rig = (_run(plant, m, folder) for m in (model, models.virtual_rig(load("default"))))
         if own.stopped:
             raise JobError(f"{name} did not finish on its own model: {own.stopped}")
-        skip = run_experiment.skipped(p, models.survey(model), len(own.r))
+        skip = run_experiment.skipped(p, survey(model), len(own.r))
         result |= run_experiment.scores(p, own, skip) | {"flash_bytes": cost.flash_bytes}
         preview = 0 if kind == "empc" else p.controller.preview
         result["cycles"] = _cycles_along(own, folder, preview)
@@ -135,16 +139,14 @@ def row(out: Path, name: str) -> None:
     write_atomically(folder / "row.json", json.dumps(result, default=np.ndarray.tolist))
 
 
-def _run(plant: models.Model, behind: models.Model, folder: Path) -> run_experiment.Run:
+def _run(plant: models.Model, behind: models.Model, folder: Path) -> Run:
     image = device.build_image(folder / "c", folder / "firmware")
-    r = run_experiment.steps(plant.problem, models.survey(plant))
+    r = run_experiment.steps(plant.problem, survey(plant))
     options = {"mode": "reference", "controller_hash": targets.controller_hash(folder / "c")}
-    return run_experiment.on_board(
-        plant, "emulator", image, r[:, 0], rig=Handover(behind), **options
-    )
+    return board.run(plant, "emulator", image, r[:, 0], rig=Handover(behind), **options)
 
 
-def _cycles_along(run: run_experiment.Run, folder: Path, preview: int) -> int:
+def _cycles_along(run: Run, folder: Path, preview: int) -> int:
     """The slowest step around the run's changes of level, where a region search takes longest."""
     changes = np.flatnonzero(np.diff(run.r[:, 0]))
     samples = (changes[:, None] + np.arange(-preview, 30)).ravel()

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tinydpc.adamw import BETA1, BETA2, cosine
+from tinydpc.autodiff.adamw import BETA1, BETA2, cosine
 
 Task = dict[str, Any]
 Trainer = tuple[Callable[[float], float], Callable[[], float]]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tinydpc import mlp
-from tinydpc.controller import Controller
+from tinydpc.autodiff import mlp
+from tinydpc.control.controller import Controller
 
 
 def sample(

@@ -49,7 +49,7 @@ def _log(path: Path, samples: int) -> Path:
         f"base = '{problem.DEFAULT}'\n[identify]\nsamples = {samples}"
     )
     rig = models.virtual_rig(problem.load(path.with_suffix(".toml")))
-    run = run_experiment.excite(rig, "sim", None, samples)
+    run = run_experiment.excite(rig, samples)
     np.savetxt(path, np.hstack([run.y, run.u]), "%.5f", ",", header="y,u", comments="")
     return path
 

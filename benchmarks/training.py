@@ -17,9 +17,10 @@ import numpy as np
 from threadpoolctl import threadpool_info
 
 from benchmarks import peers
-from tinydpc import ROOT, dpc, forms, models, problem
-from tinydpc.adamw import AdamW
-from tinydpc.replay import Program
+from tinydpc import ROOT, dpc, models, problem
+from tinydpc.autodiff.adamw import AdamW
+from tinydpc.autodiff.replay import Program
+from tinydpc.control import forms
 
 PROBLEMS = {"linear": "linear-12", "rk4": "ode-12"}
 COLD_STEPS = 300

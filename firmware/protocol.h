@@ -1,5 +1,5 @@
 /* The frames on the serial line: fixed size, little-endian, no padding. See docs/hardware.md.
- * tinydpc/protocol.py is the other end, and a test holds the two together. */
+ * tinydpc/aeroshield/protocol.py is the other end, and a test holds the two together. */
 #ifndef PROTOCOL_H
 #define PROTOCOL_H
 

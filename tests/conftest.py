@@ -10,7 +10,10 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
-from tinydpc import commands, problem  # noqa: E402
+from tinydpc import (
+    commands,  # noqa: E402
+    problem,  # noqa: E402
+)
 from tinydpc.errors import JobError  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from benchmarks.sample_controllers import sample
-from tinydpc.fixed import quantise
-from tinydpc.twin import Twin
+from tinydpc.export.fixed import quantise
+from tinydpc.export.twin import Twin
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-Wpedantic", "-Wconversion", "-Wshadow"]
 CONTROLLERS = {

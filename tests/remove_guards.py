@@ -50,7 +50,7 @@ GUARDS = [
     (DUE, "pulse < 9", "pulse < 0"),
     (DUE, "if (UART_TCR != 0)", "if (false)"),
     (FRAMES, "offsetof(command_t, crc)))", "offsetof(command_t, crc)) || true)"),
-    ("tinydpc/protocol.py", "[0] == zlib.crc32(body)", ""),
+    ("tinydpc/aeroshield/protocol.py", "[0] == zlib.crc32(body)", ""),
     (HOST, " and report.sequence == token", ""),
     (HOST, "board_hash != controller_hash", "False"),
     (HOST, "link.silence >= SILENCE_PATIENCE or unstarted", "unstarted"),

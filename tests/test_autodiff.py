@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit
 
-from tinydpc import autodiff, mlp
-from tinydpc.adamw import AdamW
+from tinydpc.autodiff import mlp, rules
+from tinydpc.autodiff.adamw import AdamW
+from tinydpc.autodiff.replay import Program
+from tinydpc.autodiff.tape import stop_gradient
 from tinydpc.errors import InputError
-from tinydpc.replay import Program
-from tinydpc.tape import stop_gradient
 
 UNARY = "positive negative square sqrt exp log log10 log1p sin cos tan arcsin arccos arctan sinh"
 UNARY += " cosh tanh radians deg2rad degrees rad2deg absolute sign floor ceil rint"
@@ -46,7 +46,7 @@ def differences(f, arrays):
 def assert_matches_numpy(f, arrays):
     def with_gradient(v):
         loss = f(v)
-        slopes = autodiff.gradient(loss, list(v.values()))
+        slopes = rules.gradient(loss, list(v.values()))
         return {"loss": loss} | dict(zip(v, slopes, strict=True))
 
     program = Program(with_gradient, {name: 0.9 * a for name, a in arrays.items()}, np.float64)
@@ -67,12 +67,12 @@ def test_each_primitive_matches_differences(name):
 
 
 def test_every_rule_is_tested():
-    assert set(autodiff.RULES) - set(PRIMITIVES) == {"stop"}
+    assert set(rules.RULES) - set(PRIMITIVES) == {"stop"}
 
 
 def test_stop_gradient_passes_the_value_only():
     def f(v):
-        return {"slope": autodiff.gradient(v["x"] * stop_gradient(v["x"]), [v["x"]])[0]}
+        return {"slope": rules.gradient(v["x"] * stop_gradient(v["x"]), [v["x"]])[0]}
 
     assert Program(f, {"x": 3.0})({})["slope"] == 3
 
@@ -116,7 +116,7 @@ def test_an_input_changed_in_place_is_read_again():
 
 def test_a_function_with_no_rule_is_named():
     with pytest.raises(InputError, match="np.cbrt cannot be differentiated"):
-        Program(lambda v: {"y": autodiff.gradient(np.cbrt(v["x"]), [v["x"]])[0]}, {"x": 1.0})
+        Program(lambda v: {"y": rules.gradient(np.cbrt(v["x"]), [v["x"]])[0]}, {"x": 1.0})
 
 
 def test_adamw_matches_a_worked_example():

@@ -11,7 +11,7 @@ from exported import CONTROLLERS, STRICT, Host, assert_same_bits, needs, reading
 from benchmarks.sample_controllers import sample
 from tinydpc import codegen
 from tinydpc.errors import InputError, JobError
-from tinydpc.fixed import BAD_INPUT, quantise
+from tinydpc.export.fixed import BAD_INPUT, quantise
 
 DEFAULT, SMALL = CONTROLLERS["default"], CONTROLLERS["2x2 tanh in kelvin"]
 ARM = ["arm-none-eabi-gcc", "-mthumb", "-ffreestanding", "-std=c99"]

@@ -22,9 +22,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from virtual_board import COUNT, HASH, Bench, Pendulum
 
-from tinydpc import device, ports, protocol
+from tinydpc import device
+from tinydpc.aeroshield import ports, protocol
+from tinydpc.aeroshield.protocol import Cause, Kind, Phase
 from tinydpc.errors import InputError, JobError
-from tinydpc.protocol import Cause, Kind, Phase
 
 LEVEL = np.full(300, 0.4)
 

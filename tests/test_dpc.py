@@ -10,8 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import linalg
 
-from tinydpc import ROOT, adamw, controller, dpc, models, problem, references, run_experiment, shape
-from tinydpc.replay import Program
+from tinydpc import ROOT, dpc, models, problem, run_experiment
+from tinydpc.autodiff import adamw
+from tinydpc.autodiff.replay import Program
+from tinydpc.control import controller, references, shape
+from tinydpc.control.rig import Rig
 
 BRIEF = "train = { steps = 24, batch = 8 }"
 
@@ -82,7 +85,7 @@ def test_a_user_s_cost_is_added(write_problem):
 
 
 def test_the_observer_s_gain_is_kalman_s(write_problem):
-    from tinydpc import lq
+    from tinydpc.control import lq
 
     p = np.eye(2)
     a, c, q, r = np.array([[0.9, 1], [0, 1]]), np.array([[1.0, 0]]), np.diag([0.1, 0.2]), np.eye(1)
@@ -99,7 +102,7 @@ def test_any_stable_loop_is_offset_free_on_a_wrong_plant(factor, setpoint, seed)
     model = replace(models.virtual_rig(problem.load()), actuator=None)
     c = dpc.Objective(model, seed).first
     truth = replace(model, parameters=model.parameters | {"thrust": np.array(27.75 * factor)})
-    rig = models.Rig(truth, np.zeros((3, 1)), np.zeros((1, 1)), 0)
+    rig = Rig(truth, np.zeros((3, 1)), np.zeros((1, 1)), 0)
     run = run_experiment.simulate(rig, c, np.full((700, 1), setpoint))
     assert run.y[-1, 0] == pytest.approx(setpoint, abs=3e-4)
 

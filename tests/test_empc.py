@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy.optimize import linprog, minimize
 
 from benchmarks import empc, mpqp
-from tinydpc import toolchain
+from tinydpc.aeroshield import toolchain
 
 A, B, X_OP, U_OP = MODEL = empc.paper_model()
 QR, QU = np.diag([5, 0.5, 0.05]), 0.01

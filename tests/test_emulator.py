@@ -13,9 +13,10 @@ import serial
 import virtual_board as board
 from virtual_board import Bench, Pendulum
 
-from tinydpc import ROOT, device, emulator, peripherals, protocol, toolchain
+from tinydpc import ROOT, device
+from tinydpc.aeroshield import emulator, peripherals, protocol, toolchain
+from tinydpc.aeroshield.protocol import Kind, Phase
 from tinydpc.errors import JobError
-from tinydpc.protocol import Kind, Phase
 
 SLIPS = {
     "no clock": ("due.c", " | BIT(ID_TWI0)", "", "Twi is used without its clock"),

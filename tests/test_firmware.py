@@ -9,9 +9,10 @@ import pytest
 import virtual_board as board
 from virtual_board import COUNT, Bench, Pendulum
 
-from tinydpc import device, peripherals, protocol
+from tinydpc import device
+from tinydpc.aeroshield import peripherals, protocol
+from tinydpc.aeroshield.protocol import Cause, Kind, Phase
 from tinydpc.errors import JobError
-from tinydpc.protocol import Cause, Kind, Phase
 
 LEVEL = np.full(400, 0.4)
 START = protocol.command(Kind.START_INPUT, number=1000)
@@ -89,7 +90,7 @@ def test_duty_is_the_vendors_square_law_in_8_bits():
     volts += [-3.0, 5.0, 74.1, 1e30]  # unclipped, 74.1 V would wrap to a small count
     bench, duties = Bench(), []
     bench.at_sample[0] = sets("rig", "thrust", 0.0)
-    bench.rig.angle = lambda: duties.append(bench.shield.duty) or bench.rig.position
+    bench.rig.measure = lambda: np.array(duties.append(bench.shield.duty) or bench.rig.position)
     recording = bench.record(volts, mode="input")
     expected = np.floor(255 * (np.clip(volts, 0, 3.7) / 3.7) ** 2 + 1e-4) / 255
     surplus = np.array(duties[-len(volts) :]) - expected
@@ -226,7 +227,7 @@ def test_an_angle_past_its_limit_stops_the_motor_at_that_sample(rate, limit):
     bench = Bench()
 
     def push(_):
-        bench.rig.angle = lambda: rate * (bench.rig.time - bench.injected_at)
+        bench.rig.measure = lambda: np.array(rate * (bench.rig.time - bench.injected_at))
 
     bench.at_sample[0] = push
     recording = bench.record(np.full(300, 1.0), mode="input")
@@ -257,7 +258,7 @@ def test_zeroing_refuses_an_arm_that_keeps_swinging():
 
 def test_zeroing_waits_for_a_dropped_arm_and_the_loop_closes_at_rest():
     bench, rng = Bench(Pendulum(angle=1.2)), random.Random(0)
-    bench.rig.angle = lambda: bench.rig.position + rng.gauss(0, 1e-3)
+    bench.rig.measure = lambda: np.array(bench.rig.position + rng.gauss(0, 1e-3))
     recording = bench.record(np.zeros(100), mode="input")
     assert bench.rig.first_on > 10.0
     assert abs(recording.y.mean()) < COUNT and recording.y.std() < 2e-3

@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.sample_controllers import sample
-from tinydpc import fixed_mlp, mlp
+from tinydpc.autodiff import mlp
 from tinydpc.errors import JobError
-from tinydpc.fixed import BAD_INPUT, CLAMPED, REFERENCE_CLIPPED, quantise, to_counts
-from tinydpc.twin import Twin, sampled_error
+from tinydpc.export import fixed_mlp
+from tinydpc.export.fixed import BAD_INPUT, CLAMPED, REFERENCE_CLIPPED, quantise, to_counts
+from tinydpc.export.twin import Twin, sampled_error
 
 quick = settings(max_examples=25, derandomize=True, deadline=None)
 UNIT = np.array([[-1.0, 1.0]])

@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.io import savemat
 
-from tinydpc import tables
 from tinydpc.errors import InputError
-from tinydpc.logs import read_log, read_reference
-from tinydpc.wild import find_wild
+from tinydpc.logs import read_log, read_reference, tables
+from tinydpc.logs.wild import find_wild
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the measured logs are not distributed")

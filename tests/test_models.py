@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from scipy import signal
 from scipy.integrate import solve_ivp
 
-from tinydpc import ROOT, dpc, models, observer, problem
+from tinydpc import ROOT, dpc, models, problem
+from tinydpc.control import observer
 from tinydpc.errors import InputError
 
 TWO_STATES = "states.z = {}"

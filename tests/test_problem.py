@@ -9,13 +9,14 @@ from conftest import LAG
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tinydpc import ROOT, problem, schema
+from tinydpc import ROOT
 from tinydpc.errors import InputError
+from tinydpc.problem import schema, settings
 
 TABLES = [
     kind
-    for kind in vars(problem).values()
-    if is_dataclass(kind) and kind.__module__ == problem.__name__
+    for kind in vars(settings).values()
+    if is_dataclass(kind) and kind.__module__ == settings.__name__
 ]
 
 
@@ -40,7 +41,6 @@ TABLES = [
         ("inputs.Y = { limits = [0, 1] }", "names that differ"),
         ("parameters.gain.spread = [-1, 2]", "positive factors"),
         ("inputs.v = {}", "inputs.v.limits is missing"),
-        ("board = 'aeroshield'", "period of 0.01"),
         ("period 3", "line 2"),
     ],
 )

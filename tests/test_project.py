@@ -1,6 +1,7 @@
 """The layout, the packaging and the manual."""
 
 import ast
+import importlib
 import os
 import re
 import subprocess
@@ -10,23 +11,41 @@ import pytest
 
 from tinydpc import ROOT
 
-STAGES = ["models", "sysid", "dpc", "codegen", "device", "run_experiment"]  # as data flows
+# A module imports only from its own layer and those before it. A folder stands for its files.
+LAYERS = """
+    errors arrays files progress newton autodiff problem logs models fit sysid control dpc
+    export codegen aeroshield device run_experiment aeroshield.board verify
+    plots artifacts commands cli __main__
+""".split()  # noqa: SIM905
+SOURCES = [*ROOT.glob("*.py"), *ROOT.glob("tinydpc/**/*.py")]
 DOCS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def dotted(path):
+    name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    return name.removeprefix("tinydpc.").removesuffix(".__init__")
+
+
+def layer(name):
+    return max(i for i, entry in enumerate(LAYERS) if f"{name}.".startswith(f"{entry}."))
+
+
 def imports(path):
+    """What the file imports of the package, apart from the command line for a stage as a script."""
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            yield from getattr(node, "module", "").split(".")
-            yield from (part for name in node.names for part in name.name.split("."))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("tinydpc"):
+            names = (f"{node.module}.{each.name}".removeprefix("tinydpc.") for each in node.names)
+            yield from (name for name in names if name not in ("ROOT", "cli.main_of"))
 
 
-def test_imports_run_one_way():
-    for path in ROOT.glob("tinydpc/*.py"):
-        if path.stem not in ("cli", "commands"):
-            assert not set(imports(path)) & set(STAGES), path
-    for i, stage in enumerate(STAGES):
-        assert not set(imports(ROOT / f"{stage}.py")) & set(STAGES[i + 1 :]), stage
+def test_imports_follow_the_order_of_layers():
+    for path in SOURCES:
+        for name in imports(path):
+            assert layer(name) <= layer(dotted(path)), f"{path} imports {name}"
+
+
+def test_few_files_lie_loose():
+    assert len(list(ROOT.glob("tinydpc/*.py"))) <= 12
 
 
 @pytest.mark.parametrize("page", DOCS, ids=lambda page: page.name)
@@ -34,19 +53,32 @@ def test_what_the_manual_points_to_exists(page):
     text, tests = page.read_text(), "".join(path.read_text() for path in ROOT.glob("tests/*.py"))
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
+    for file in re.findall(r"`((?:tinydpc|tests|benchmarks|examples|firmware)/[\w./-]+)`", text):
+        assert (ROOT / file).exists() or file == "firmware/controller.bin", file
     for test in re.findall(r"`(test_\w+_\w+)`", text):
         assert f"def {test}(" in tests, test
-    for module, name in re.findall(
-        r"`(\w+)\.(?!py`|json`|csv`|toml`|[ch]`)(\w+)`", text * (page.name == "math.md")
-    ):
-        paths = [
-            path
-            for path in (ROOT / f"{module}.py", ROOT / "tinydpc" / f"{module}.py")
-            if path.exists()
-        ]
-        assert not paths or re.search(
-            rf"(def|class) {name}\b|^{name}\b", paths[0].read_text(), re.M
-        ), name
+
+
+def test_each_function_that_the_mathematics_cites_exists():
+    modules = {dotted(path).rpartition(".")[2]: dotted(path) for path in SOURCES}
+    text = (ROOT / "docs/math.md").read_text()
+    rows = "".join(re.findall(r"^\|.*`test_.*", text, re.M))
+    cited = re.findall(r"`(\w+)\.(\w+)[.\w]*`", rows)
+    assert len(cited) > 20
+    for module, name in cited:
+        assert hasattr(importlib.import_module(f"tinydpc.{modules[module]}"), name), name
+
+
+@pytest.mark.parametrize(
+    "name",
+    """commands.init commands.identify commands.train commands.verify commands.export
+    commands.flash commands.experiment commands.compare commands.serve commands.run
+    errors.InputError errors.JobError problem.load logs.read_log logs.read_reference
+    models.build dpc.train run_experiment.simulate run_experiment.make_rig""".split(),  # noqa: SIM905
+)
+def test_the_released_names_stay(name):
+    module, _, function = name.partition(".")
+    assert callable(getattr(importlib.import_module(f"tinydpc.{module}"), function))
 
 
 @pytest.fixture(scope="module")

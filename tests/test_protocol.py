@@ -18,9 +18,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tinydpc import protocol
-from tinydpc.protocol import Cause, Kind, Phase
-from tinydpc.toolchain import FIRMWARE
+from tinydpc.aeroshield import protocol
+from tinydpc.aeroshield.protocol import Cause, Kind, Phase
+from tinydpc.aeroshield.toolchain import FIRMWARE
 
 SUPPORT = Path(__file__).parent / "board"
 COMMAND, REPORT = (0xC5, 44), (0xD5, 32)  # sync byte and size, from docs/hardware.md

@@ -8,7 +8,7 @@ from scipy import signal
 
 from tinydpc import ROOT, commands, models, problem, run_experiment, sysid
 from tinydpc.errors import InputError, JobError
-from tinydpc.records import Record
+from tinydpc.logs.records import Record
 
 
 def lag_record(seed, samples=600, noise=0.01, x0=0.0):
@@ -95,7 +95,7 @@ def test_a_neural_model_needs_no_equations(write_problem, discrete):
 
 def test_an_unstable_plant_is_identified_in_closed_loop():
     p = problem.load(ROOT / "examples" / "maglev")
-    run = run_experiment.excite(models.virtual_rig(p), "sim", None, 0)
+    run = run_experiment.excite(models.virtual_rig(p), 0)
     found = sysid.identify(p, [Record("log", run.y[:1500], run.u[:1500])])
     for name in ("force", "core", "lag"):
         assert found.model.parameters[name] == pytest.approx(p.parameters[name].rig, rel=0.02)
@@ -113,7 +113,7 @@ def plant(x, u, p):
     inputs.coolant.limits = [270, 330]\noutputs.kelvin.setpoints = [335, 360]
     parameters = { k = { value = 0.8, rig = 1 }, heat = { value = 180, rig = 209 } }"""
     p = write_problem(plant=plant, base=base)
-    run = run_experiment.excite(models.virtual_rig(p), "sim", None, 0)
+    run = run_experiment.excite(models.virtual_rig(p), 0)
     found = sysid.identify(p, [Record("log", run.y, run.u)])
     assert found.model.parameters["heat"] == pytest.approx(209, rel=0.01)
     assert "not stable" in found.held_out.method and found.held_out.fit[0] > 90

@@ -9,15 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from tinydpc import artifacts, commands, device, dpc, models, problem, stability, verification
-from tinydpc.controller import Controller
+from tinydpc import artifacts, commands, device, dpc, models, problem
+from tinydpc.control.controller import Controller
 from tinydpc.errors import InputError, JobError
+from tinydpc.verify import poles, verdict
 
 
 @given(st.integers(0, 600), st.integers(1, 50))
 def test_the_confidence_bound_is_exact(kept, lost):
     expected = binomtest(kept, kept + lost, alternative="greater").proportion_ci(0.95).low
-    assert verification.lower_bound(kept, kept + lost, 0.95) == pytest.approx(expected, abs=1e-9)
+    assert verdict.lower_bound(kept, kept + lost, 0.95) == pytest.approx(expected, abs=1e-9)
 
 
 @pytest.mark.parametrize(("k", "gain", "delay"), [(0.5, 4.0, 2), (0.8, 2.5, 1), (1.5, 4 / 3, 0)])
@@ -44,9 +45,7 @@ def test_margins_match_the_closed_form(k, gain, delay):
         activation="relu",
         context=None,
     )
-    loop = stability.examine(
-        lambda x, u: x + u, lambda x: x, c, np.array([[0.2]]), np.zeros((1, 1))
-    )
+    loop = poles.examine(lambda x, u: x + u, lambda x: x, c, np.array([[0.2]]), np.zeros((1, 1)))
     assert loop.radius == pytest.approx(abs(1 - k))
     assert gain / 1.045 <= loop.gain_margin <= gain
     assert loop.delay_margin == delay

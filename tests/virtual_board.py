@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tinydpc import device, protocol
-from tinydpc.shield import Shield
+from tinydpc import device
+from tinydpc.aeroshield import protocol
+from tinydpc.aeroshield.shield import Shield
 
 if not device.can_emulate():
     pytest.skip("arm-none-eabi-gcc or unicorn is not installed", allow_module_level=True)
 
-from tinydpc.emulator import Due, EmulatedPort  # noqa: E402
+from tinydpc.aeroshield.emulator import Due, EmulatedPort  # noqa: E402
 
 CONTROLLER = Path(__file__).parent / "board" / "controller"
 HASH = 0x1234ABCD
@@ -62,10 +63,10 @@ class Pendulum:
             self.rate += h * (self.thrust * self.rotor**2 - 87.54 * math.sin(self.position) - drag)
             self.position += h * self.rate
 
-    def angle(self):
+    def measure(self):
         self.readings.append(self.sign * self.position + self.sensor_error)
         self.read_at.append(self.time)
-        return self.readings[-1]
+        return np.array([[self.readings[-1]]])
 
 
 class Bench(EmulatedPort):

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tinydpc import fixed, userplant
-from tinydpc.controller import Controller
+from tinydpc.control.controller import Controller
 from tinydpc.errors import InputError
+from tinydpc.export import fixed
 from tinydpc.files import write_atomically
-from tinydpc.problem import Problem
-from tinydpc.tables import MAX_BYTES
+from tinydpc.logs.tables import MAX_BYTES
+from tinydpc.problem import Problem, userplant
 
 FORMAT_VERSION = 1
 FILES = {  # the command that writes each, and the entries that later commands rely on

@@ -20,31 +20,31 @@ from tinydpc import (
     codegen,
     device,
     dpc,
-    fixed,
     logs,
     models,
     plots,
-    records,
     run_experiment,
     sysid,
-    twin,
-    verification,
 )
+from tinydpc.aeroshield import board
+from tinydpc.aeroshield.board import VIRTUAL
 from tinydpc.arrays import Array
 from tinydpc.artifacts import Document
-from tinydpc.controller import Controller
+from tinydpc.control.controller import Controller
+from tinydpc.control.region import survey
 from tinydpc.errors import InputError, JobError
+from tinydpc.export import fixed, twin
 from tinydpc.files import write_atomically
+from tinydpc.logs import records
+from tinydpc.logs.runs import Run
 from tinydpc.problem import Problem, load
-from tinydpc.schema import nearest
+from tinydpc.problem.schema import nearest
+from tinydpc.verify import compare as comparing
+from tinydpc.verify import trials as trying
+from tinydpc.verify import verdict as judging
 
 Source = Problem | Path | str | None
 Where = Path | str
-
-VIRTUAL = {
-    "sim": "sim (simulated in Python)",
-    "emulator": "emulator (the Due image in Unicorn, with a simulated rig)",
-}
 
 
 def init(folder: Where, example: str = "starter") -> Path:
@@ -95,7 +95,7 @@ def identify(
     if not data:
         if validate:
             raise InputError("a validation log needs a log to fit as well: give --data")
-        port = _port(p, port)
+        port = board.choose_port(p, port)
         seed = old.get("recorded", {}).get("seed", 0) if seed is None else seed
         recorded = {"port": port, "seed": seed, "rig": artifacts.rig_digest(p)}
         if port in VIRTUAL and (old.get("plant"), old.get("recorded")) == (plant, recorded):
@@ -147,16 +147,16 @@ def verify(problem: Source = None, *, out: Where = "build") -> Document:
     model, c, policy = _policy(p, out)
     verdict = artifacts.current_verdict(p, Path(out), policy)
     if not verdict:
-        trials = run_experiment.trials(model, c, policy["seed"])
-        loops = run_experiment.loops(model, c)
-        float_rmse = run_experiment.trials(model, c, policy["seed"], integer=False).rmse
+        trials = trying.trials(model, c, policy["seed"])
+        loops = trying.loops(model, c)
+        float_rmse = trying.trials(model, c, policy["seed"], integer=False).rmse
         error = twin.sampled_error(c, fixed.quantise(c))
-        checks = verification.checks(p.verify, trials, loops, error, float_rmse)
+        checks = judging.checks(p.verify, trials, loops, error, float_rmse)
         verdict = {
             "subject": artifacts.subject(p, policy),
             "passed": all(check.passed for check in checks),
             "checks": checks,
-            "report": verification.report(checks, float(trials.clamped.mean())),
+            "report": judging.report(checks, float(trials.clamped.mean())),
         }
         verdict = artifacts.save(path, verdict)
         plots.verdict(Path(out) / "verification.png", "Verification, in simulation", trials, loops)
@@ -176,15 +176,13 @@ def export(problem: Source = None, *, out: Where = "build") -> codegen.Report:
 def flash(problem: Source = None, *, out: Where = "build", port: str | None = None) -> Path | None:
     """Export, build the Due image, and write it to the board if a real port is named."""
     p = _problem(problem)
-    port = _port(p, port)
+    port = board.choose_port(p, port)
     _, c = _cleared(p, out, port)
     _export(p, out, c)
     if port == "sim":
         print(f"Port {VIRTUAL[port]}: there is nothing to flash.")
         return None
-    image = _image(p, out, c)
-    if port != "emulator":
-        device.flash(image, port)
+    image = board.flash(p, out, c, port)
     print(f"{image}, {image.stat().st_size:,} B, is on port {VIRTUAL.get(port, port)}.")
     return image
 
@@ -203,9 +201,9 @@ def experiment(
     `reference` is a file, "potentiometer", or None for the problem's steps.
     """
     p, out = _problem(problem), Path(out)
-    port = _port(p, port)
+    port = board.choose_port(p, port)
     model, c = _cleared(p, out, port)
-    region, knob = models.survey(model), reference == "potentiometer"
+    region, knob = survey(model), reference == "potentiometer"
     if knob and port in VIRTUAL:
         raise InputError("only a real board has a potentiometer to turn; name its port")
     r = _reference(p, reference) if reference and not knob else run_experiment.steps(p, region)
@@ -220,16 +218,7 @@ def experiment(
     if port == "sim":
         run = run_experiment.simulate(virtual, c, r)
     else:
-        run = run_experiment.on_board(
-            models.build(p, model.parameters),
-            port,
-            _image(p, out, c),
-            r[:, 0],
-            mode="potentiometer" if knob else "reference",
-            controller_hash=fixed.quantise(c).hash,
-            rig=virtual,
-            span=tuple(p.setpoints[0]),
-        )
+        run = board.follow(models.build(p, model.parameters), c, r, knob, virtual, port, out)
     _save_run(p, run, out / "run.csv", port)
     metrics = run_experiment.scores(p, run, run_experiment.skipped(p, region, len(r)))
     metrics |= {"port": port, "rig": rig, "step_cycles": run.cycles, "stopped": run.stopped}
@@ -255,18 +244,18 @@ def compare(problem: Source = None, *, out: Where = "build") -> Document:
     if np.isfinite(p.state_limits).any():
         fast = replace(model, problem=replace(careful, loss=loss, robustness=robustness))
         controllers["fast LQI"] = _lqi(fast, policy, out / "lqi-fast")
-    region = models.survey(model)
-    r, (cases, plants) = run_experiment.steps(p, region), run_experiment.mismatches(model, region)
-    runs = {k: run_experiment.follow(model, region, v, plants, r) for k, v in controllers.items()}
+    region = survey(model)
+    r, (cases, plants) = run_experiment.steps(p, region), comparing.mismatches(model, region)
+    runs = {k: comparing.follow(model, region, v, plants, r) for k, v in controllers.items()}
     singles = [{key: a[..., [i]] for key, a in plants.items()} for i in range(len(cases))]
-    runs["optimal"] = [run_experiment.floor(model, region, plant, r) for plant in singles]
+    runs["optimal"] = [comparing.floor(model, region, plant, r) for plant in singles]
     skip = run_experiment.skipped(p, region, len(r))
     table = {
         case: {name: run_experiment.scores(p, each[i], skip) for name, each in runs.items()}
         for i, case in enumerate(cases)
     }
     write_atomically(out / "compare.json", json.dumps(table, indent=1) + "\n")
-    print(run_experiment.comparison(table))
+    print(comparing.comparison(table))
     nominal = {name: each[0] for name, each in runs.items()}
     plots.runs(out / "compare.png", "Simulated, nominal plant", p, nominal)
     return table
@@ -275,9 +264,9 @@ def compare(problem: Source = None, *, out: Where = "build") -> Document:
 def serve(problem: Source = None, *, out: Where = "build", seed: int | None = None) -> None:
     """Run the emulated Due in real time on a pseudo-terminal, until Ctrl-C."""
     p = _problem(problem)
-    _, c = _cleared(p, out, _port(p, "emulator"))
+    _, c = _cleared(p, out, board.choose_port(p, "emulator"))
     plant = _stand_in(p, out, "emulator", None)[1]
-    device.serve(_image(p, out, c), run_experiment.make_rig(plant, seed or 0))
+    device.serve(board.image(p, out, c), run_experiment.make_rig(plant, seed or 0))
 
 
 def run(
@@ -299,26 +288,14 @@ def run(
 
 
 def _problem(problem: Source) -> Problem:
-    return problem if isinstance(problem, Problem) else load(problem)
+    p = problem if isinstance(problem, Problem) else load(problem)
+    board.check(p)
+    return p
 
 
 def _up_to_date(path: Path, document: Document) -> Document:
     print(f"{path} is up to date.")
     return document
-
-
-def _port(p: Problem, port: str | None) -> str:
-    """Hardware is used only when it is named."""
-    if port is None:
-        return "emulator" if p.board != "none" and device.can_emulate() else "sim"
-    if port.lower() in (*VIRTUAL, "auto"):
-        port = port.lower()
-    if port != "sim" and p.board == "none":
-        raise InputError(
-            f"port {port} needs the AeroShield firmware, and the problem has no `board`. Use "
-            "--port sim, and build the exported C into your own firmware."
-        )
-    return port
 
 
 def _read(p: Problem, path: Where, columns: Mapping[str, str]) -> records.Record:
@@ -339,12 +316,11 @@ def _record(p: Problem, out: Path, port: str, seed: int) -> tuple[list[Where], P
         raise InputError(
             "a plant with learned terms has no virtual rig to record from; give --data"
         )
-    image = None if port == "sim" else device.build_image(None, out / "recorder")
-    if image and port not in VIRTUAL:
-        device.flash(image, port)
-    paths = []
+    image = None if port == "sim" else board.recorder(out, port)
+    rig, paths = models.virtual_rig(p), []
     for i, name in enumerate(("identification", "validation")):
-        run = run_experiment.excite(models.virtual_rig(p), port, image, 2 * seed + i)
+        own = 2 * seed + i
+        run = board.excite(rig, port, image, own) if image else run_experiment.excite(rig, own)
         paths.append(_save_run(p, run, out / f"{name}.csv", port))
         if run.stopped:
             raise JobError(
@@ -353,7 +329,7 @@ def _record(p: Problem, out: Path, port: str, seed: int) -> tuple[list[Where], P
     return [paths[0]], paths[1]
 
 
-def _save_run(p: Problem, run: run_experiment.Run, path: Path, port: str) -> Path:
+def _save_run(p: Problem, run: Run, path: Path, port: str) -> Path:
     """A real board's run also goes into OUT/recordings, under a name that is never used again."""
     text, kept = run_experiment.to_csv(p, run), path
     if port not in VIRTUAL:
@@ -408,13 +384,6 @@ def _export(p: Problem, out: Where, c: Controller) -> codegen.Report:
     report = codegen.export(c, folder, **options)
     print(f"Exported to {folder}. {report}")
     return report
-
-
-def _image(p: Problem, out: Where, c: Controller) -> Path:
-    """The firmware has an export of its own, as the user's may have another prefix or target."""
-    folder = Path(out) / "firmware"
-    codegen.export(c, folder / "c", kernel=p.export.kernel, weights=p.export.weights)
-    return device.build_image(folder / "c", folder)
 
 
 def _stand_in(p: Problem, out: Where, port: str, rig: str | None) -> tuple[str, models.Model]:

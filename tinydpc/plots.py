@@ -12,8 +12,8 @@ import numpy as np
 from tinydpc.arrays import Array
 from tinydpc.files import write_atomically
 from tinydpc.problem import Problem
-from tinydpc.stability import Loop
-from tinydpc.verification import Trials
+from tinydpc.verify.poles import Loop
+from tinydpc.verify.verdict import Trials
 
 P = ParamSpec("P")
 MAX_POINTS = 20_000  # along a curve; more are thinned out

@@ -1,0 +1,109 @@
+"""The board's half of the commands: what may go onto the Due, and its runs as results."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tinydpc import codegen, device, models, newton, run_experiment
+from tinydpc.arrays import Array
+from tinydpc.control.controller import Controller
+from tinydpc.control.region import survey
+from tinydpc.control.rig import Rig
+from tinydpc.errors import InputError
+from tinydpc.export import fixed
+from tinydpc.logs.runs import Run
+from tinydpc.problem import Problem
+
+VIRTUAL = {
+    "sim": "sim (simulated in Python)",
+    "emulator": "emulator (the Due image in Unicorn, with a simulated rig)",
+}
+
+
+def check(p: Problem) -> None:
+    """Refuse a problem that names the board and asks what it cannot do."""
+    if p.board != "none" and (len(p.inputs), len(p.outputs), p.period) != (1, 1, 0.01):
+        raise InputError("the AeroShield has one input, one output and a period of 0.01 s")
+
+
+def choose_port(p: Problem, port: str | None) -> str:
+    """Hardware is used only when it is named."""
+    if port is None:
+        return "emulator" if p.board != "none" and device.can_emulate() else "sim"
+    if port.lower() in (*VIRTUAL, "auto"):
+        port = port.lower()
+    if port != "sim" and p.board == "none":
+        raise InputError(
+            f"port {port} needs the AeroShield firmware, and the problem has no `board`. Use "
+            "--port sim, and build the exported C into your own firmware."
+        )
+    return port
+
+
+def image(p: Problem, out: Path | str, c: Controller) -> Path:
+    """The firmware has an export of its own, as the user's may have another prefix or target."""
+    folder = Path(out) / "firmware"
+    codegen.export(c, folder / "c", kernel=p.export.kernel, weights=p.export.weights)
+    return device.build_image(folder / "c", folder)
+
+
+def flash(p: Problem, out: Path | str, c: Controller, port: str) -> Path:
+    """Build the controller's image, and write it to the board if the port is a real one."""
+    built = image(p, out, c)
+    if port not in VIRTUAL:
+        device.flash(built, port)
+    return built
+
+
+def recorder(out: Path, port: str) -> Path:
+    """The image that records open-loop experiments, built and put on the port."""
+    built = device.build_image(None, out / "recorder")
+    if port not in VIRTUAL:
+        device.flash(built, port)
+    return built
+
+
+def excite(model: models.Model, port: str, image: Path, seed: int) -> Run:
+    """One identification experiment. On the emulator, `model` is the rig."""
+    u = run_experiment.excitation(model.problem, survey(model), np.random.default_rng(seed))
+    rig = run_experiment.make_rig(model, seed)
+    return run(model, port, image, u[:, 0], mode="input", controller_hash=None, rig=rig)
+
+
+def follow(
+    model: models.Model, c: Controller, r: Array, knob: bool, rig: Rig, port: str, out: Path
+) -> Run:
+    """A closed-loop run along r, or for as long with the potentiometer as the reference."""
+    return run(
+        model,
+        port,
+        image(model.problem, out, c),
+        r[:, 0],
+        mode="potentiometer" if knob else "reference",
+        controller_hash=fixed.quantise(c).hash,
+        rig=rig,
+        span=tuple(model.problem.setpoints[0]),
+    )
+
+
+def run(model: models.Model, port: str, image: Path, samples: Array, **options: Any) -> Run:
+    """A run of the firmware, real or emulated; `options` are those of `device.run`."""
+    got = device.run(port, image, samples, **options)
+    r, y, u = got.r[:, None], got.y[:, None], got.u[:, None]
+    cycles = float(np.nanmax(got.cycles)) if np.isfinite(got.cycles).any() else None
+    return Run(r, y, u, _states_seen(model, y), got.status, cycles, got.stopped)
+
+
+def _states_seen(model: models.Model, y: Array) -> Array:
+    """The states that a board's log shows: the measured one, and the one that is its rate."""
+    problem = model.problem
+    x = np.full((len(y), len(problem.states)), np.nan)
+    if state := next(iter(problem.outputs.values())).state:
+        row, u = list(problem.states).index(state), problem.input_limits.mean(axis=1)[:, None]
+        slopes = newton.jacobian(lambda x: model.dynamics(x, u, model.parameters), model.guess())
+        x[:, row] = y[:, 0]
+        if not model.discrete and np.allclose(np.sort(slopes[0, row]), np.eye(x.shape[1])[-1]):
+            # Over four samples, so that the sensor's steps are not mistaken for speed.
+            x[2:-2, slopes[0, row].argmax()] = (y[4:, 0] - y[:-4, 0]) / (4 * problem.period)
+    return x

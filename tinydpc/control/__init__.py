@@ -1,0 +1,1 @@
+"""The controller's form, its designs, and the scenarios that train it."""

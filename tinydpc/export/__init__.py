@@ -1,0 +1,1 @@
+"""From the float controller to integers and C."""

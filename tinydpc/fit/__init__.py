@@ -1,0 +1,1 @@
+"""What `sysid` stands on."""

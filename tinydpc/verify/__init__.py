@@ -1,0 +1,1 @@
+"""Trials, margins and the verdict on a controller; the comparison with others."""
