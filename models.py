@@ -1,13 +1,15 @@
 """Plants: an ODE, a linear model, or either with learned terms; RK4; linearisation.
 
 Signals are (feature, batch). A parameter is a number, or one value for each column of the batch.
+A disturbance is read as a parameter is, and `Model.parameters` holds the middle of its range.
 `Model`'s methods run unchanged on arrays and on the autodiff tape.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,6 +56,14 @@ class Model:
     substeps: int = 1
     actuator: Callable[[Tensor], Tensor] | None = None
     cost: Callable[[Tensor, Tensor, Tensor, Values], Tensor] | None = None
+    dead_time: dict[str, float] = field(default_factory=dict)  # seconds, by input
+    errors: dict[str, float] = field(default_factory=dict)  # the parameters' standard errors
+
+    @property
+    def delays(self) -> Array:
+        """Each input's dead time in samples, (nu,). `step` takes the input after it."""
+        seconds = [self.dead_time.get(name, 0.0) for name in self.problem.inputs]
+        return np.array([round(each / self.problem.period, 6) for each in seconds])
 
     def actuate(self, u: Tensor) -> Tensor:
         """A command as the driver applies it, such as in 8 bits. Gradients pass through."""
@@ -142,6 +152,7 @@ def unreachable(problem: Problem, r: Array) -> str:
 def build(problem: Problem, parameters: Values | None = None, seed: int = 0) -> Model:
     """The problem's plant as it is written, with its guesses where no `parameters` are given."""
     values = {name: np.array(entry.value) for name, entry in problem.parameters.items()}
+    values |= {name: np.array(np.mean(d.range)) for name, d in problem.disturbances.items()}
     rng = np.random.default_rng(seed)
     for name, net in problem.networks.items():
         layers = mlp.initialise([len(net.inputs), *net.hidden, len(net.outputs)], rng)
@@ -157,7 +168,15 @@ def build(problem: Problem, parameters: Values | None = None, seed: int = 0) -> 
         model = _linear(problem, (a, b, c), (x0, u0, c @ x0), problem.discrete)
     else:
         model = _from_file(problem, values)
-    return replace(model, substeps=problem.substeps or _substeps(model))
+    dead_time = {name: entry.dead_time.value for name, entry in problem.inputs.items()}
+    return replace(model, substeps=problem.substeps or _substeps(model), dead_time=dead_time)
+
+
+def restore(problem: Problem, fitted: Mapping[str, Any]) -> Model:
+    """The model that `fitted`, the content of a model.json, describes."""
+    errors = {name: e for name, e in fitted.get("standard_errors", {}).items() if e is not None}
+    model = build(problem, fitted["parameters"])
+    return replace(model, dead_time=fitted.get("dead_time", {}), errors=errors)
 
 
 def virtual_rig(problem: Problem) -> Model:

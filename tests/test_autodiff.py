@@ -28,6 +28,7 @@ PRIMITIVES = {
     "expand": lambda a, b: np.stack([a, b * b, a]),
     "squeeze": lambda a, b: np.squeeze(np.expand_dims(a, (1,)), (1,)),
     "rows": lambda a, b: np.concatenate([a, np.ones((1, 4)), np.stack([b[2], a[-1], b[2]])]),
+    "slices": lambda a, b: a[1:] * a[:-1] + b[1:2] + b[:][0],
     "neutral": lambda a, b: (a * 1 + 0 - np.zeros(4)) / 1 + np.zeros((3, 3)) @ b + (0 - b) + 1 / a,
 }
 

@@ -345,7 +345,7 @@ def _save_run(p: Problem, run: Run, path: Path, port: str) -> Path:
 
 def _model(p: Problem, out: Where) -> tuple[models.Model, Document]:
     fitted = artifacts.current_model(p, Path(out))
-    return models.for_control(models.build(p, fitted["parameters"])), fitted
+    return models.for_control(models.restore(p, fitted)), fitted
 
 
 def _policy(p: Problem, out: Where) -> tuple[models.Model, Controller, Document]:
@@ -394,7 +394,7 @@ def _stand_in(p: Problem, out: Where, port: str, rig: str | None) -> tuple[str, 
     if port not in VIRTUAL:
         return "real rig", model
     if port == "emulator":  # the firmware starts from a hanging arm, far from any linearisation
-        model = models.build(p, fitted["parameters"])
+        model = models.restore(p, fitted)
     if rig == "virtual":
         return "virtual rig", models.virtual_rig(p)
     return "identified model", model

@@ -67,6 +67,7 @@ RULES: dict[str, tuple[Callable[..., Tensor] | None, ...]] = {
     ),
     "sum": (lambda g, y, a: np.broadcast_to(g, a.shape),),
     "broadcast": (lambda g, y, a: _unbroadcast(g, a.shape),),
+    "rows": (lambda g, y, a: _padded(g, y.option[0], a.shape[0] - y.option[1]),),
     "transpose": (lambda g, y, a: g.T,),
     "expand": (lambda g, y, a: np.squeeze(g, y.option),),
     "squeeze": (lambda g, y, a: np.expand_dims(g, y.option),),
@@ -96,7 +97,7 @@ def gradient(loss: Node, wrt: Sequence[Node]) -> list[Node]:
         elif y.op == "concatenate":
             start = 0
             for part in y.args:
-                accumulate(part, g.rows(start, start + part.shape[0]))
+                accumulate(part, g[start : start + part.shape[0]])
                 start += part.shape[0]
         else:
             for arg, rule in zip(y.args, RULES.get(y.op) or unsupported(y.op), strict=True):
@@ -119,3 +120,8 @@ def _unbroadcast(g: Tensor, shape: tuple[int, ...]) -> Tensor:
     added = len(g.shape) - len(shape)
     repeated = tuple(i for i, size in enumerate((1,) * added + shape) if size == 1)
     return np.squeeze(np.sum(g, repeated, keepdims=True), tuple(range(added)))
+
+
+def _padded(g: Tensor, above: int, below: int) -> Tensor:
+    """g between rows of zeros."""
+    return np.concatenate([np.zeros((above, *g.shape[1:])), g, np.zeros((below, *g.shape[1:]))])

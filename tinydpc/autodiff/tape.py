@@ -74,11 +74,16 @@ class Node(NDArrayOperatorsMixin):
             unsupported(function.__name__)
         return _FUNCTIONS[function](*args, **options)
 
-    def __getitem__(self, row: int) -> Node:
-        return self.tape.record("row", (self,), self.shape[1:], range(self.shape[0])[row])
-
-    def rows(self, start: int, stop: int) -> Node:
-        return self.tape.record("rows", (self,), (stop - start, *self.shape[1:]), (start, stop))
+    def __getitem__(self, index: int | slice) -> Node:
+        """One row, or a run of neighbouring rows."""
+        rows = range(self.shape[0])[index]
+        if isinstance(rows, int):
+            return self.tape.record("row", (self,), self.shape[1:], rows)
+        if rows.step != 1:
+            unsupported("ndarray[::step]")
+        span = (rows.start, rows.start + len(rows))
+        shape = (len(rows), *self.shape[1:])
+        return self if shape == self.shape else self.tape.record("rows", (self,), shape, span)
 
     @property
     def T(self) -> Node:

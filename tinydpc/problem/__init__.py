@@ -72,11 +72,15 @@ def _check_signals(p: Problem) -> None:
         f"{len(p.inputs)} input(s) cannot hold {len(p.tracked)} outputs at their setpoints; "
         "leave out `setpoints` for an output that is only measured",
     )
-    names = [name.lower() for name in (*p.inputs, *p.outputs, "time", "r", "status")]
+    names = [name.lower() for name in (*p.inputs, *p.outputs, *p.measured, "time", "r", "status")]
     _require(
         len(set(names)) == len(names),
-        "inputs and outputs need names that differ from each other and from time, r and status",
+        "inputs, outputs and measured disturbances need names that differ from each other and "
+        "from time, r and status",
     )
+    for name, d in p.disturbances.items():
+        _require(d.measured or not d.forecast, f"disturbances.{name}: a forecast needs `measured`")
+        _require(name not in p.parameters | p.networks, f"{name} is a disturbance and a parameter")
     for name, y in p.outputs.items():
         if y.state is not None and y.state not in p.states:
             raise InputError(f"outputs.{name}: no state {y.state}; {nearest(y.state, p.states)}")

@@ -31,10 +31,30 @@ class State:
 
 
 @dataclass(frozen=True)
+class DeadTime:
+    """Seconds from a command to its effect: a first guess, unless it is `fixed`."""
+
+    SHORTHAND = "value"
+    value: Weight = 0.0
+    fixed: bool = False
+
+
+@dataclass(frozen=True)
 class Input:
     limits: Span
     safe: float | None = None
     excite: Span | None = None
+    slew: Annotated[float, Within(1e-30, 1e30)] | None = None  # units a second
+    dead_time: DeadTime = DeadTime()
+
+
+@dataclass(frozen=True)
+class Disturbance:
+    """What acts on the plant and is not ours to set. The plant reads it as it does a parameter."""
+
+    range: Span
+    measured: bool = False
+    forecast: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,6 +98,7 @@ class Linear:
 class Identify:
     columns: dict[str, str] = field(default_factory=dict)
     validate_columns: dict[str, str] = field(default_factory=dict)
+    rows: str = ":"
     min_fit: float = 40.0
     samples: Annotated[int, Within(200, 1_000_000)] = 4800
     rollout: Annotated[int, Within(2, 2000)] = 100
@@ -162,9 +183,10 @@ class Export:
 @dataclass(frozen=True)
 class Problem:
     period: Annotated[float, Within(1e-6, 1e6)]
-    states: dict[str, State]
     inputs: dict[str, Input]
     outputs: dict[str, Output]
+    states: dict[str, State] = field(default_factory=dict)
+    disturbances: dict[str, Disturbance] = field(default_factory=dict)
     plant: str | None = None  # once loaded, an absolute path
     linear: Linear | None = None
     discrete: bool = False
@@ -186,6 +208,11 @@ class Problem:
     def tracked(self) -> list[int]:
         """The positions of the outputs that follow a reference."""
         return [i for i, y in enumerate(self.outputs.values()) if y.setpoints]
+
+    @property
+    def measured(self) -> list[str]:
+        """The disturbances that are columns of a log, and follow the outputs in the C's y."""
+        return [name for name, d in self.disturbances.items() if d.measured]
 
     @property
     def setpoints(self) -> Array:
