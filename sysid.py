@@ -258,6 +258,7 @@ class Score:
     measured: Array  # (time, ny)
     simulated: Array
     method: str
+    period: float  # seconds between rows
 
     @property
     def rmse(self) -> Array:
@@ -286,7 +287,7 @@ def score(model: models.Model, data: Sequence[Record]) -> Score:
     _, y = models.simulate(model, x, segments.u)
     measured = np.where(segments.weight > 0, segments.y, np.nan)
     measured, y = (np.moveaxis(a, 2, 0).reshape(-1, a.shape[1]) for a in (measured, y))
-    return Score(measured, y, method)
+    return Score(measured, y, method, model.problem.period)
 
 
 @dataclass(frozen=True)
@@ -297,7 +298,12 @@ class Identified(Fit):
     def document(self) -> dict[str, Any]:
         """The entries of model.json."""
         return {
-            "parameters": self.model.parameters,
+            "parameters": {
+                name: value
+                for name, value in self.model.parameters.items()
+                if name not in self.model.problem.disturbances
+            },
+            "dead_time": self.model.dead_time,
             "standard_errors": self.errors,
             "notes": self.notes,
             "identification_fit": self.own.fit,
@@ -322,6 +328,14 @@ class Identified(Fit):
         return "\n".join(f"  {line}" for line in lines)
 
 
+class Refused(JobError):
+    """A model that would mislead. `result` holds what was found, to be printed and plotted."""
+
+    def __init__(self, reason: str, result: Identified) -> None:
+        super().__init__(reason)
+        self.result = result
+
+
 def _last_quarter(guess: models.Model, data: Sequence[Record]) -> Score:
     """The score on the end of the last record, of a fit that has not seen it."""
     *others, last = data
@@ -330,7 +344,7 @@ def _last_quarter(guess: models.Model, data: Sequence[Record]) -> Score:
     end = np.flatnonzero(np.isfinite(whole.measured[:, 0]))[-1] + 1  # padding follows
     tail = slice(end - (len(last.u) - split), None)
     method = f"{whole.method}, on the log's last quarter, after a fit without it"
-    return Score(whole.measured[tail], whole.simulated[tail], method)
+    return Score(whole.measured[tail], whole.simulated[tail], method, whole.period)
 
 
 def identify(
@@ -354,13 +368,15 @@ def identify(
     # A linearisation is poor on purpose, and a quarter of a log may hardly move.
     judged = validation if held_out and not problem.linearise_at else own
     worst = min(own.fit.min(), judged.fit.min())
+    result = Identified(found.model, found.errors, found.notes, own, validation)
     if not worst >= problem.identify.min_fit:
         where = "validation" if worst < own.fit.min() else "identification"
-        raise JobError(
+        raise Refused(
             f"the model fits the {where} data to {max(worst, -999):.0f} %, too poor to train on "
-            f"(identify.min_fit is {problem.identify.min_fit:g}). {records.suspicion(data)}"
+            f"(identify.min_fit is {problem.identify.min_fit:g}). {records.suspicion(data)}",
+            result,
         )
-    return Identified(found.model, found.errors, found.notes, own, validation)
+    return result
 
 
 if __name__ == "__main__":

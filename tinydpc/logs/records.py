@@ -1,7 +1,7 @@
 """Records for identification: checking them, and cutting them into a batch of segments."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +19,17 @@ class Record:
     name: str
     y: Array  # (time, ny); NaN where missing
     u: Array  # (time, nu); NaN where missing
+    d: Array = field(default_factory=lambda: np.zeros((0, 0)))  # (time, measured disturbances)
+    period: float | None = field(default=None, kw_only=True)  # seconds; None for the problem's
 
     def part(self, start: int, stop: int) -> "Record":
-        return Record(self.name, self.y[start:stop], self.u[start:stop])
+        return replace(self, y=self.y[start:stop], u=self.u[start:stop], d=self.d[start:stop])
+
+
+def of(problem: Problem, name: str, values: Array, period: float | None = None) -> Record:
+    """A record of `values`, whose columns are the outputs, inputs and measured disturbances."""
+    y, u, d = np.hsplit(values, np.cumsum([len(problem.outputs), len(problem.inputs)]))
+    return Record(name, y, u, d, period=period)
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,7 @@ def unbroken(record: Record) -> list[Record]:
     """The stretches between long gaps, with the input held over the short ones."""
     known = np.flatnonzero(~np.isnan(record.u).any(axis=1))
     latest = known[np.searchsorted(known, np.arange(len(record.u)), side="right") - 1]
-    filled = Record(record.name, record.y, record.u[latest])
+    filled = replace(record, u=record.u[latest])
     runs = np.split(known, np.flatnonzero(np.diff(known) > MAX_GAP) + 1)
     return [filled.part(run[0], run[-1] + 1) for run in runs]
 
