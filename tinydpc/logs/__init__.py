@@ -32,19 +32,27 @@ REFERENCE_NAMES = ("r", "ref", "reference", "setpoint")
 class Log:
     values: Array  # (time, signal); NaN where missing, but never in the first or last row
     notes: tuple[str, ...]  # what was skipped or assumed, for the user to read
+    period: float  # seconds from one row of `values` to the next
 
 
 def read_log(
-    path: Path,
+    source: Path,
     names: Sequence[str],
     period: float,
     columns: Mapping[str, str] = MappingProxyType({}),
+    rows: str = ":",
+    *,
+    any_period: bool = False,
+    prefer: Mapping[str, str] = MappingProxyType({}),
 ) -> Log:
     """The signals `names`, every `period` seconds.
 
     `columns` maps a name, or "time", to "NAME [* FACTOR] [+ OFFSET]", where NAME is a header
     name or a position counted from 1.
     """
+    path = source
+    if rows != ":":
+        raise InputError("Rows cannot be chosen yet.")
     if unknown := set(columns) - {*names, "time"}:
         raise InputError(f'"{min(unknown)}" is not a signal. Choose from time, {", ".join(names)}.')
     titles = [parse_spec(spec)[0] for spec in columns.values()]
@@ -76,13 +84,14 @@ def read_log(
         notes += _note(f"Lines with a wild value of {name}, read as missing", lines[wild])
 
     if clock:
-        rows = np.flatnonzero(~damaged)
-        values, remarks = _on_grid(table, rows, time[rows], values[rows], period, has_unit)
+        kept = np.flatnonzero(~damaged)
+        values, remarks = _on_grid(table, kept, time[kept], values[kept], period, has_unit)
         notes += remarks
     complete = np.flatnonzero(~np.isnan(values).any(axis=1))
     if len(complete) < 2:
         raise InputError(f"{path} holds fewer than two complete samples. Record a longer log.")
-    return Log(values[complete[0] : complete[-1] + 1], tuple(f"{path.name}: {n}" for n in notes))
+    values = values[complete[0] : complete[-1] + 1]
+    return Log(values, tuple(f"{path.name}: {n}" for n in notes), period)
 
 
 def read_reference(path: Path, outputs: Sequence[str], period: float) -> Array:
