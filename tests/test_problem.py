@@ -49,6 +49,33 @@ def test_a_mistake_is_named(write_problem, changes, message):
         write_problem(changes)
 
 
+BLACK_BOX = "period = 1\ninputs.u.limits = [0, 1]\noutputs.y.setpoints = [0, 1]\n"
+
+
+def test_a_problem_needs_no_equations(write_problem):
+    p = write_problem("disturbances.d = { range = [0, 1], measured = true }", base=BLACK_BOX)
+    assert (p.plant, p.linear, p.states, p.measured) == (None, None, {}, ["d"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ("states.x = {}", "goes with [states]"),
+        ("plant = 'plant.py'", "goes with [states]"),
+        ("parameters.gain = 1", "[parameters]"),
+        ("disturbances.d.range = [0, 1]", "a plant file that reads it as p.d"),
+        (
+            "states.x = {}\nlinear = { a = -1, b = 1, c = 1 }\n"
+            "disturbances.d = { range = [0, 1], measured = true }",
+            "a plant file that reads it as p.d",
+        ),
+    ],
+)
+def test_what_needs_equations_says_so(write_problem, changes, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        write_problem(changes, base=BLACK_BOX)
+
+
 def test_a_byte_order_mark_and_letter_case_change_nothing(write_problem):
     saved = "\ufeff" + LAG.replace("period", "Period").replace("limits", "LIMITS").replace(
         "\n", "\r\n"

@@ -65,7 +65,12 @@ def _require(holds: object, message: str) -> None:
 
 
 def _check_signals(p: Problem) -> None:
-    _require(bool(p.plant) != bool(p.linear), 'give either plant = "plant.py" or a [linear] table')
+    _require(not (p.plant and p.linear), 'give plant = "plant.py" or a [linear] table, not both')
+    _require(
+        bool(p.states) == bool(p.plant or p.linear) and (p.states or not p.parameters | p.networks),
+        'plant = "plant.py" or [linear] goes with [states]; to have a linear model fitted, '
+        "leave out all three, and [parameters] and [networks]",
+    )
     _require(p.tracked, "no output has `setpoints`, so there is nothing to control")
     _require(
         len(p.tracked) <= len(p.inputs),
@@ -80,6 +85,10 @@ def _check_signals(p: Problem) -> None:
     )
     for name, d in p.disturbances.items():
         _require(d.measured or not d.forecast, f"disturbances.{name}: a forecast needs `measured`")
+        _require(
+            p.plant or (d.measured and not p.linear),
+            f"disturbances.{name} needs a plant file that reads it as p.{name}",
+        )
         _require(name not in p.parameters | p.networks, f"{name} is a disturbance and a parameter")
     for name, y in p.outputs.items():
         if y.state is not None and y.state not in p.states:
@@ -107,8 +116,8 @@ def _check_signals(p: Problem) -> None:
 def _check_sizes(p: Problem) -> None:
     nx, nu, ny = len(p.states), len(p.inputs), len(p.outputs)
     _require(
-        min(nx, nu, ny) > 0 and max(nx, nu, ny) <= MAX_SIGNALS,
-        f"states, inputs and outputs must each number 1 to {MAX_SIGNALS}",
+        max(nx, nu, ny + len(p.disturbances)) <= MAX_SIGNALS,
+        f"states, inputs, and outputs with disturbances may each number at most {MAX_SIGNALS}",
     )
     for hidden in (p.controller.hidden, *(net.hidden for net in p.networks.values())):
         weights = sum(a * b for a, b in pairwise(hidden))
