@@ -6,6 +6,7 @@ PYTHON ?= python3
 OUT = build
 VENV = .venv
 READY = $(VENV)/ready
+INSTALL = $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check -e
 TINYDPC = $(VENV)/bin/python -m tinydpc
 export PATH := $(PATH):$(CURDIR)/.tools/usr/bin
 
@@ -46,20 +47,30 @@ verify export flash compare serve: $(trained)
 experiment: $(trained) $(if $(call named,flash run)$(if $(MAKECMDGOALS),,default),flash)
 	@$(TINYDPC) experiment $(COMMON) $(call option,reference,REFERENCE)
 
-setup: $(READY) compiler
+# Each target installs only what it needs. The port `sim` needs neither emulator nor compiler.
+setup: $(READY) $(if $(filter sim SIM,$(call given,PORT)),,$(VENV)/emulator compiler)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check -e '.[plot,emulator,dev]'
+	$(INSTALL) '.[plot]'
 	@touch $@
 
-compiler:
-	@command -v arm-none-eabi-gcc >/dev/null || sh firmware/get-compiler.sh .tools
+$(VENV)/emulator: $(READY)
+$(VENV)/dev: $(VENV)/emulator
+$(VENV)/emulator $(VENV)/dev:
+	$(INSTALL) '.[$(@F)]'
+	@touch $@
 
-test: setup
+# Nor does a problem without a `board` need the compiler.
+has_board = $(VENV)/bin/python -c 'import sys, tinydpc.problem as p; \
+	sys.exit(p.load(sys.argv[1]).board == "none")' $(call quote,$(call given,PROBLEM)) 2>/dev/null
+compiler: $(READY)
+	@command -v arm-none-eabi-gcc >/dev/null || ! $(has_board) || sh firmware/get-compiler.sh .tools
+
+test: $(VENV)/dev compiler
 	$(VENV)/bin/python -m pytest -q -n 2
 
-lint: $(READY)
+lint: $(VENV)/dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
