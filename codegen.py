@@ -16,11 +16,12 @@ from tinydpc.control.controller import Controller
 from tinydpc.errors import InputError, JobError
 from tinydpc.export import cost, fixed_mlp, kernel_compact, kernel_fast, twin
 from tinydpc.export.fixed import Actuators, Fixed, Sensors, quantise
-from tinydpc.files import write_atomically
+from tinydpc.files import write_together
 
 TEMPLATES = Path(cost.__file__).with_name("templates")
 KERNELS = {"fast": kernel_fast, "compact": kernel_compact}
 BANNER = "/* Written by tinydpc export, which replaces this file when it runs again. */"
+UNVERIFIED = "/* UNVERIFIED: this controller has not passed verification. Keep it off a plant. */"
 ERROR_TARGET = 0.002  # of the input range
 
 
@@ -65,9 +66,11 @@ def export(
     weights: str = "flash",
     board: str = "due",
     prefix: str = "dpc",
+    unverified: bool = False,
 ) -> Report:
     """Write the controller to `folder`. "auto" takes the quickest kernel that fits the board.
 
+    With `unverified`, the header says that the controller has not passed verification.
     Raises InputError for a wrong option, and JobError for a controller that does not fit.
     """
     _check_choice("board", board, cost.BOARDS)
@@ -80,8 +83,9 @@ def export(
     fixed = quantise(controller)
     kernel, needs = _fit(fixed, cost.BOARDS[board], kernel, weights)
     error = twin.sampled_error(controller, fixed)
+    banner = f"{BANNER}\n{UNVERIFIED}" if unverified else BANNER
     files = {
-        f"{prefix}.h": header(controller, fixed, prefix),
+        f"{prefix}.h": header(controller, fixed, prefix).replace(BANNER, banner),
         f"{prefix}.c": source(fixed, kernel, weights, prefix),
     }
     _write(Path(folder), files)
@@ -227,8 +231,7 @@ def _write(folder: Path, files: dict[str, str]) -> None:
     for path in (folder / name for name in files):
         if path.exists() and path not in earlier:
             raise InputError(f"{path} was not written by tinydpc; move it or use another prefix")
-    for name, text in files.items():
-        write_atomically(folder / name, text)
+    write_together({folder / name: text for name, text in files.items()})
     for path in earlier:
         if path.name not in files:
             path.unlink()

@@ -381,7 +381,7 @@ def _cleared(p: Problem, out: Where, port: str = "sim") -> tuple[models.Model, C
 def _export(p: Problem, out: Where, c: Controller) -> codegen.Report:
     to, folder = p.export, Path(out) / "c"
     options = {"kernel": to.kernel, "weights": to.weights, "board": to.target, "prefix": to.prefix}
-    report = codegen.export(c, folder, **options)
+    report = codegen.export(c, folder, unverified=False, **options)
     print(f"Exported to {folder}. {report}")
     return report
 
