@@ -1,11 +1,14 @@
 """The board's half of the commands: what may go onto the Due, and its runs as results."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tinydpc import codegen, device, models, newton, run_experiment
+from tinydpc.aeroshield.protocol import PERIOD
+from tinydpc.aeroshield.shield import MAX_VOLTS
 from tinydpc.arrays import Array
 from tinydpc.control.controller import Controller
 from tinydpc.control.region import survey
@@ -15,6 +18,8 @@ from tinydpc.export import fixed
 from tinydpc.logs.runs import Run
 from tinydpc.problem import Problem
 
+TRAVEL = (-1.047, 2.618)  # rad: -60 and 150 degrees, LOWEST and HIGHEST in firmware/arm.c
+LEAST_SLEW = 23.2  # V/s: from off to a duty of 1/255 is 0.232 V, within one period
 VIRTUAL = {
     "sim": "sim (simulated in Python)",
     "emulator": "emulator (the Due image in Unicorn, with a simulated rig)",
@@ -22,9 +27,38 @@ VIRTUAL = {
 
 
 def check(p: Problem) -> None:
-    """Refuse a problem that names the board and asks what it cannot do."""
-    if p.board != "none" and (len(p.inputs), len(p.outputs), p.period) != (1, 1, 0.01):
-        raise InputError("the AeroShield has one input, one output and a period of 0.01 s")
+    """Refuse a problem that names the board and asks what the rig or the firmware cannot do."""
+    if p.board == "none":
+        return
+    if (len(p.inputs), len(p.outputs), p.period) != (1, 1, PERIOD) or p.measured:
+        raise InputError(
+            "the AeroShield has one input, one output, no measured disturbance and a period of "
+            f"{PERIOD} s"
+        )
+    ((u_name, u),), ((y_name, y),) = p.inputs.items(), p.outputs.items()
+    angles = [limit for limit in p.states[y.state].limits if np.isfinite(limit)] if y.state else []
+    for key, values, (low, high), meaning in (
+        (f"inputs.{u_name}.limits", u.limits, (0, MAX_VOLTS), "volts, the motor's range"),
+        (f"outputs.{y_name}.setpoints", p.setpoints[0], (0, TRAVEL[1]), "rad above hanging"),
+        (f"states.{y.state}.limits", angles, TRAVEL, "rad, past which the firmware stops a run"),
+    ):
+        if not all(low <= value <= high for value in values):
+            raise InputError(f"{key}: on the AeroShield, stay within {low} to {high} {meaning}")
+    if u.slew is not None and u.slew < LEAST_SLEW:
+        raise InputError(
+            f"inputs.{u_name}.slew: the AeroShield's 8-bit driver moves in steps of up to "
+            f"{LEAST_SLEW} V/s, so it cannot keep a lower slew; use loss.smoothing instead"
+        )
+
+
+def check_model(fitted: Mapping[str, Any], port: str) -> None:
+    """Keep a controller off a real board if its model, a model.json, describes a simulation."""
+    if port not in VIRTUAL and (origin := fitted["recorded"].get("port")) in VIRTUAL:
+        raise InputError(
+            f"the model was fitted to a simulated recording (port {origin}), so its controller "
+            f"stays off a real board. Record the real rig with `tinydpc identify --port {port}`, "
+            "or give its logs with --data; then train again."
+        )
 
 
 def choose_port(p: Problem, port: str | None) -> str:
