@@ -8,7 +8,7 @@ from scipy.special import expit
 
 from tinydpc.autodiff import mlp, rules
 from tinydpc.autodiff.adamw import AdamW
-from tinydpc.autodiff.replay import Program
+from tinydpc.autodiff.replay import BLOCK, Program
 from tinydpc.autodiff.tape import stop_gradient
 from tinydpc.errors import InputError
 
@@ -26,9 +26,13 @@ PRIMITIVES = {
     "sum": lambda a, b: np.sum(a, axis=0) * np.sum(b) + np.mean(a, axis=1)[0],
     "broadcast": lambda a, b: a * b[0] + np.sum(b, axis=1, keepdims=True),
     "expand": lambda a, b: np.stack([a, b * b, a]),
-    "squeeze": lambda a, b: np.squeeze(np.expand_dims(a, (1,)), (1,)),
+    "reshape": lambda a, b: np.squeeze(np.expand_dims(a, (1,)), (1,)),
     "rows": lambda a, b: np.concatenate([a, np.ones((1, 4)), np.stack([b[2], a[-1], b[2]])]),
     "slices": lambda a, b: a[1:] * a[:-1] + b[1:2] + b[:][0],
+    "overlapping slices": lambda a, b: np.concatenate([a[:2], a[1:] * a[1], a[1:1], b[1:2]]),
+    "slices of a join": lambda a, b: np.concatenate([a, b])[2:4] * np.concatenate([b, a])[3:5],
+    "masks": lambda a, b: np.where((a > b)[1], a, b * b) + np.stack([a > b, b])[0] * b,
+    "numbers": lambda a, b: np.minimum(a, 0.5) * np.maximum(0.4, b) * np.full((2, 1, 1), 3.0),
     "neutral": lambda a, b: (a * 1 + 0 - np.zeros(4)) / 1 + np.zeros((3, 3)) @ b + (0 - b) + 1 / a,
 }
 
@@ -86,6 +90,8 @@ STEPS = [
     lambda a, b: np.sin(a @ b.T) @ a / 3,
     lambda a, b: np.clip(a, -0.37, 0.61) + np.maximum(b, 0.23),
     lambda a, b: np.where(a > 0.43, b, -a),
+    lambda a, b: np.concatenate([a[1:], b[:1]]) * np.sum(b, axis=0) / 3,
+    lambda a, b: (a[:1].T @ b[1:2]).T[1:] - a,
 ]
 
 
@@ -106,6 +112,31 @@ def test_network_gradients_match_differences(activation):
     z, weights = 8 * rng.normal(size=(3, 5)), mlp.named(mlp.initialise([3, 6, 4, 2], rng))
     weights = {name: w + 0.1 for name, w in weights.items()}
     assert_matches_numpy(lambda v: np.sum(mlp.forward(mlp.layers_of(v), activation, z)), weights)
+
+
+@pytest.mark.parametrize("inner", [1, 3])
+@pytest.mark.parametrize("batch", [BLOCK, BLOCK + 1, 2 * BLOCK + 500])
+def test_a_long_batch_gives_the_same_products(inner, batch):
+    """For L = sum(c * (w z)), dL/dw = c z' and dL/dz = w' c."""
+    rng = np.random.default_rng(3)
+    w, z, c = (rng.normal(size=shape) for shape in [(4, inner), (inner, batch), (4, batch)])
+
+    def f(v):
+        y = v["w"] @ v["z"]
+        dw, dz = rules.gradient(np.sum(c * y), [v["w"], v["z"]])
+        return {"y": y, "dw": dw, "dz": dz}
+
+    out = Program(f, {"w": w, "z": z}, np.float64)({})
+    for name, expected in {"y": w @ z, "dw": c @ z.T, "dz": w.T @ c}.items():
+        np.testing.assert_allclose(out[name], expected, atol=1e-10)
+
+
+@pytest.mark.parametrize("limit", [np.maximum, np.minimum, lambda x, b: np.clip(x, b, 3.0)])
+@pytest.mark.parametrize("bound", [0.5, -np.inf, np.inf, np.nan, np.arange(5.0)])
+def test_limits_treat_nan_and_infinity_as_numpy_does(limit, bound):
+    x = np.array([np.nan, -np.inf, 0.0, 2.0, np.inf])
+    out = Program(lambda v: {"y": limit(v["x"], bound)}, {"x": x})({})
+    np.testing.assert_array_equal(out["y"], limit(x, bound))
 
 
 def test_an_input_changed_in_place_is_read_again():

@@ -4,29 +4,26 @@ Nothing is allocated while it runs. A buffer is handed on as soon as its last re
 which keeps the working set in the cache.
 """
 
-from collections import defaultdict
+import math
+import operator
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
+from numpy._core.umath import clip  # type: ignore[attr-defined]
 from numpy.typing import DTypeLike, NDArray
 
 from tinydpc.arrays import Tensor
-from tinydpc.autodiff.tape import COMPARISONS, Node, Tape, unsupported
+from tinydpc.autodiff.tape import COMPARISONS, VIEWS, Node, Tape, unsupported
 
 Buffer = NDArray[Any]
-Call = Callable[[], object]
+Call = tuple[Any, ...]  # a function, then its arguments
 
-# These operations cost nothing: their result is another view of the argument's buffer.
-_VIEWS: dict[str, Callable[[Buffer, Any], Buffer]] = {
-    "row": lambda a, row: a[row, ...],
-    "rows": lambda a, span: a[slice(*span)],
-    "transpose": lambda a, _: a.T,
-    "expand": np.expand_dims,
-    "squeeze": np.squeeze,
-    "stop": lambda a, _: a,
-}
+CACHE_LINE = 64  # bytes; vector instructions are quickest on arrays that start on one
+BLOCK = 1024  # columns; BLAS has a kernel for small products that is two or three times as quick
 _NOT_IN_PLACE = {"matmul", "concatenate", "sum", "broadcast", "where"}
 
 
@@ -46,20 +43,16 @@ class Program:
         tape = Tape()
         sources = {name: tape.record("input", (), np.shape(x), name) for name, x in inputs.items()}
         results = {name: tape.lift(x) for name, x in function(dict(sources)).items()}
-        self._allocate = _Arena().allocate
-        self._inputs = {name: self._allocate(x.shape, dtype) for name, x in sources.items()}
-        self._calls: list[Call] = []
+        self._calls, buffers = _schedule(tape, [*sources.values(), *results.values()], dtype)
+        self._inputs = {name: buffers[node] for name, node in sources.items()}
+        self._outputs = {name: buffers[node] for name, node in results.items()}
         self._loaded: dict[str, Tensor] = {}  # a read-only array that is loaded cannot be stale
-        buffers = self._schedule(_needed(tape, list(results.values())), results, dtype)
-        self._outputs = {name: buffers[id(node)] for name, node in results.items()}
         self._load(inputs)
         tape.nodes.clear()  # the tape and its nodes refer to each other
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Buffer]:
         self._load(inputs)
-        with np.errstate(all="ignore"):  # callers test what comes out
-            for call in self._calls:
-                call()
+        _run(self._calls)
         return self._outputs
 
     def _load(self, inputs: Mapping[str, Tensor]) -> None:
@@ -67,115 +60,128 @@ class Program:
             if value is not self._loaded.get(name) or np.asarray(value).flags.writeable:
                 self._inputs[name][...] = self._loaded[name] = value
 
-    def _schedule(
-        self, nodes: list[Node], results: Mapping[str, Node], dtype: DTypeLike
-    ) -> dict[int, Buffer]:
-        """Give every node a buffer and list the calls that fill them."""
-        owner: dict[int, Node] = {}  # the node whose memory a node lives in
-        last_reader: dict[int, Node | None] = {}
-        for node in nodes:
-            owner[id(node)] = owner[id(node.args[0])] if node.op in _VIEWS else node
-            last_reader.update((id(owner[id(arg)]), node) for arg in node.args)
-        last_reader.update((id(owner[id(node)]), None) for node in results.values())
 
-        buffers: dict[int, Buffer] = {}
-        fixed: set[int] = set()  # known before any input is, and so computed only now
-        views: dict[tuple[Any, ...], Buffer] = {}  # shared, as fewer objects stay in the cache
-        lent: set[int] = set()
-        free: dict[tuple[Any, ...], list[Buffer]] = defaultdict(list)
+@np.errstate(all="ignore")  # callers test what comes out
+def _run(calls: list[Call]) -> None:
+    deque(starmap(operator.call, calls), maxlen=0)  # a `for` loop, without the interpreter's cost
 
-        def release(args: tuple[Node, ...], reader: Node) -> None:
-            for holder in (owner[id(arg)] for arg in args):
-                if last_reader[id(holder)] is reader and id(holder) in lent:
-                    lent.remove(id(holder))
-                    free[holder.shape, holder.boolean].append(buffers[id(holder)])
 
-        for node in nodes:
-            args = [buffers[id(arg)] for arg in node.args]
-            kind = bool if node.boolean else dtype
-            if node.op == "input":
-                out = self._inputs[node.option]
-            elif node.op in _VIEWS:
-                view = _VIEWS[node.op](args[0], node.option)
-                out = views.setdefault((id(args[0]), node.op, node.option), view)
-            elif all(id(owner[id(arg)]) in fixed for arg in node.args):
-                out = self._allocate(node.shape, kind)
-                fixed.add(id(node))
-                for call in _calls(node, args, out):
-                    call()
-            else:
-                if node.op not in _NOT_IN_PLACE and node.args[0].op not in _VIEWS:
-                    release(node.args[:1], node)
-                spare = free[node.shape, node.boolean]
-                out = spare.pop() if spare else self._allocate(node.shape, kind)
-                lent.add(id(node))
-                self._calls += _calls(node, args, out)
+def _schedule(
+    tape: Tape, kept: list[Node], dtype: DTypeLike
+) -> tuple[list[Call], dict[Node, Buffer]]:
+    """The calls that compute the `kept` nodes, and a buffer for each node on the way."""
+    nodes = _needed(tape, kept)
+    owner: dict[Node, Node] = {}  # the node whose memory a node lives in
+    for node in nodes:
+        owner[node] = owner[node.args[0]] if node.op in VIEWS else node
+    last_reader = {owner[arg]: node for node in nodes for arg in node.args}
+    for node in kept:
+        last_reader.pop(owner[node], None)
+
+    calls: list[Call] = []
+    buffers: dict[Node, Buffer] = {}
+    fixed: set[Node] = set()  # known before any input is, and so computed only now
+    free: dict[tuple[Any, ...], list[Buffer]] = defaultdict(list)
+
+    def release(args: tuple[Node, ...], reader: Node) -> None:
+        for holder in (owner[arg] for arg in args):
+            if last_reader.get(holder) is reader and holder not in fixed:
+                del last_reader[holder]
+                free[holder.shape, holder.boolean].append(buffers[holder])
+
+    for node in nodes:
+        args, kind = [buffers[arg] for arg in node.args], bool if node.boolean else dtype
+        if node.op == "input":
+            out = _allocate(node.shape, kind)
+        elif node.op == "rows":
+            out = args[0][slice(*node.option)]
+        elif node.op in VIEWS:
+            out = args[0].T if node.op == "transpose" else args[0].reshape(node.shape)
+        elif all(owner[arg] in fixed for arg in node.args):
+            out = _allocate(node.shape, kind)
+            fixed.add(node)
+            _run(_calls(node, args, out))
+        else:
+            if node.op not in _NOT_IN_PLACE:
                 release(node.args, node)
-            buffers[id(node)] = out
-        return buffers
+            spare = free[node.shape, node.boolean]
+            out = spare.pop() if spare else _allocate(node.shape, kind)
+            calls += _calls(node, args, out)
+            release(node.args, node)
+        buffers[node] = out
+    return calls, buffers
 
 
-def _needed(tape: Tape, results: list[Node]) -> list[Node]:
-    """The nodes that the results depend on, in the order in which to compute them.
+def _needed(tape: Tape, kept: list[Node]) -> list[Node]:
+    """The nodes that `kept` depend on, in the order in which to compute them.
 
     That is tape order, but a comparison moves up to just after its arguments: the backward pass
     then keeps a small mask, where it would have kept the numbers.
     """
-    needed = set(map(id, results))
+    needed = set(kept)
     for node in reversed(tape.nodes.values()):
-        if id(node) in needed:
-            needed.update(map(id, node.args))
-    place: dict[int, int] = {}
+        if node in needed:
+            needed.update(node.args)
+    place: dict[Node, int] = {}
     for index, node in enumerate(tape.nodes.values()):
-        early = node.op in COMPARISONS
-        place[id(node)] = max(place[id(arg)] for arg in node.args) if early else index
-    return sorted((n for n in tape.nodes.values() if id(n) in needed), key=lambda n: place[id(n)])
+        if node in needed:
+            place[node] = max(place[arg] for arg in node.args) if node.op in COMPARISONS else index
+    return sorted(place, key=place.__getitem__)
 
 
-class _Arena:
-    """Buffers side by side, which the processor fetches ahead, each starting on a cache line."""
-
-    BLOCK, LINE = 1 << 23, 64
-
-    def __init__(self) -> None:
-        self._free = np.empty(0, np.uint8)
-
-    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        if size > len(self._free):
-            block = np.empty(max(size, self.BLOCK) + self.LINE, np.uint8)
-            self._free = block[-block.ctypes.data % self.LINE :]
-        buffer = np.ndarray(shape, dtype, self._free)
-        self._free = self._free[size + -size % self.LINE :]
-        return buffer
+def _allocate(shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
 
 def _calls(node: Node, args: list[Buffer], out: Buffer) -> list[Call]:
     """The NumPy calls that compute `node` into `out`, each in its quickest spelling."""
     match node.op:
         case "constant" | "mask":
-            return [partial(out.__setitem__, ..., np.frombuffer(node.option).reshape(node.shape))]
+            return [_copy(np.frombuffer(node.option).reshape(node.shape), out)]
         case "broadcast":
-            return [partial(out.__setitem__, ..., args[0])]
-        case "matmul":
-            return [partial(args[0].dot, args[1], out)]
+            return [_copy(args[0], out)]
         case "concatenate":
-            return [partial(np.concatenate, args, 0, out)]
+            return [_copy(a, out[slice(*span)]) for a, span in zip(args, node.option, strict=True)]
+        case "matmul":
+            return _product(args[0], args[1], out)
+        case "sum" if out.ndim == 2 and node.option == (0,):
+            return _product(np.ones((1, len(args[0])), out.dtype), args[0], out)
         case "sum":
-            return [partial(np.add.reduce, args[0], node.option, None, out, True)]
+            return [(np.add.reduce, args[0], node.option, None, out, True)]
+        case "maximum" | "minimum" if node.args[1].number is not None:
+            far = np.array(np.inf if node.op == "maximum" else -np.inf, out.dtype)
+            return [(clip, args[0], *((args[1], far) if far > 0 else (far, args[1])), out)]
         case "maximum" | "minimum":
-            return [partial(getattr(np, node.op), *args, out=out)]
-        case "clip":
-            return [partial(args[0].clip, *args[1:], out)]
+            return [(partial(getattr(np, node.op), out=out), *args)]
+        case "clip":  # the ufunc itself, at a third of the cost of np.clip
+            return [(clip, *args, out)]
         case "where":
-            test, a, b = args
-            return [partial(out.__setitem__, ..., b), partial(np.copyto, out, a, where=test)]
+            return [_copy(args[2], out), (np.putmask, out, args[0], args[1])]
         case "sigmoid":  # 1 / (1 + exp(-z)) = (1 + tanh(z / 2)) / 2, which cannot overflow
             half = np.array(0.5, out.dtype)
-            return [
-                partial(np.multiply, args[0], half, out),
-                partial(np.tanh, out, out),
-                partial(np.multiply, out, half, out),
-                partial(np.add, out, half, out),
-            ]
-    return [partial(getattr(np, node.op, None) or unsupported(node.op), *args, out)]
+            tanh = [(np.multiply, args[0], half, out), (np.tanh, out, out)]
+            return [*tanh, (np.multiply, out, half, out), (np.add, out, half, out)]
+    return [(getattr(np, node.op, None) or unsupported(node.op), *args, out)]
+
+
+def _copy(a: Buffer, out: Buffer) -> Call:
+    """out[...] = a, as plain bytes where the two are laid out alike."""
+    if a.size and (a.shape, a.dtype) == (out.shape, out.dtype) and a.flags.c_contiguous:
+        return operator.setitem, out.data.cast("B"), slice(None), a.data.cast("B")
+    return operator.setitem, out, ..., a
+
+
+def _product(a: Buffer, b: Buffer, out: Buffer) -> list[Call]:
+    """out = a @ b. A long batch, be it the columns of b or of a, is taken in blocks."""
+    inner, columns = b.shape
+    blocks = [slice(start, start + BLOCK) for start in range(0, max(b.shape), BLOCK)]
+    if len(blocks) < 2 or 1 in out.shape:
+        return [(np.ndarray.dot, a, b, out)]
+    if inner == 1:
+        return [(np.multiply, a, b, out)]
+    if columns > inner:
+        return [(np.matmul, a, b[:, block], out[:, block]) for block in blocks]
+    terms = _allocate((len(blocks), *out.shape), out.dtype)
+    calls = [(np.matmul, a[:, block], b[block], terms[i]) for i, block in enumerate(blocks)]
+    return [*calls, (np.add.reduce, terms, 0, None, out)]

@@ -6,11 +6,12 @@ forward pass. Applied to a closed-loop rollout, this is backpropagation through 
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import chain, pairwise
 
 import numpy as np
 
 from tinydpc.arrays import Tensor
-from tinydpc.autodiff.tape import Node, unsupported
+from tinydpc.autodiff.tape import Node, reshape, unsupported
 
 # For y = op(a, b, ...) and g = dL/dy, the rule at position i gives dL/d(argument i).
 # None stands for a derivative of zero.
@@ -67,61 +68,53 @@ RULES: dict[str, tuple[Callable[..., Tensor] | None, ...]] = {
     ),
     "sum": (lambda g, y, a: np.broadcast_to(g, a.shape),),
     "broadcast": (lambda g, y, a: _unbroadcast(g, a.shape),),
-    "rows": (lambda g, y, a: _padded(g, y.option[0], a.shape[0] - y.option[1]),),
     "transpose": (lambda g, y, a: g.T,),
-    "expand": (lambda g, y, a: np.squeeze(g, y.option),),
-    "squeeze": (lambda g, y, a: np.expand_dims(g, y.option),),
+    "reshape": (lambda g, y, a: reshape(g, a.shape),),
     **dict.fromkeys(["sign", "floor", "ceil", "rint", "stop"], (None,)),
 }
 
 
 def gradient(loss: Node, wrt: Sequence[Node]) -> list[Node]:
     """dL/dw for each w in `wrt`: the chain rule (3), from the last node back to the first."""
-    tape = loss.tape
-    path = _downstream(wrt, list(tape.nodes.values()))
-    grads: dict[int, Tensor] = {id(loss): tape.lift(np.ones(loss.shape))}
-    row_grads: dict[int, dict[int, Node]] = defaultdict(dict)
+    tape, path = loss.tape, dict.fromkeys(wrt)  # the nodes that move with `wrt`, in tape order
+    for node in tape.nodes.values():
+        if not node.boolean and not path.keys().isdisjoint(node.args):
+            path[node] = None
+    grads: dict[Node, Tensor] = {loss: tape.lift(np.ones(loss.shape))}
+    row_grads: dict[Node, dict[tuple[int, int], Node]] = defaultdict(dict)
 
     def accumulate(node: Node, g: Tensor) -> None:
-        grads[id(node)] = grads[id(node)] + g if id(node) in grads else g
+        grads[node] = grads[node] + g if node in grads else g
 
-    for y in reversed(path.values()):
-        if rows := row_grads.pop(id(y), None):  # the rows of y were used one by one
-            zero = np.zeros(y.shape[1:])
-            accumulate(y, np.stack([rows.get(i, zero) for i in range(y.shape[0])]))
-        if id(y) not in grads or not y.args:
+    for y in reversed(path):
+        if y in row_grads:
+            accumulate(y, _assemble(row_grads[y], y.shape))
+        if y not in grads or not y.args:
             continue
-        g = grads[id(y)]
-        if y.op == "row":
-            row_grads[id(y.args[0])][y.option] = g
+        g = grads[y]
+        if y.op == "rows":
+            row_grads[y.args[0]][y.option] = g
         elif y.op == "concatenate":
-            start = 0
-            for part in y.args:
-                accumulate(part, g[start : start + part.shape[0]])
-                start += part.shape[0]
+            for part, (start, stop) in zip(y.args, y.option, strict=True):
+                accumulate(part, g[start:stop])
         else:
             for arg, rule in zip(y.args, RULES.get(y.op) or unsupported(y.op), strict=True):
-                if rule and id(arg) in path:
+                if rule and arg in path:
                     accumulate(arg, rule(g, y, *y.args))
-    return [tape.lift(grads.get(id(w), np.zeros(w.shape))) for w in wrt]
-
-
-def _downstream(sources: Sequence[Node], nodes: list[Node]) -> dict[int, Node]:
-    """The nodes whose value moves with `sources`, in tape order."""
-    found = {id(source): source for source in sources}
-    for node in nodes:
-        if not node.boolean and any(id(arg) in found for arg in node.args):
-            found[id(node)] = node
-    return found
+    return [tape.lift(grads.get(w, np.zeros(w.shape))) for w in wrt]
 
 
 def _unbroadcast(g: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Sum g over the axes along which an array of `shape` was repeated."""
-    added = len(g.shape) - len(shape)
-    repeated = tuple(i for i, size in enumerate((1,) * added + shape) if size == 1)
-    return np.squeeze(np.sum(g, repeated, keepdims=True), tuple(range(added)))
+    padded = (1,) * (len(g.shape) - len(shape)) + shape
+    repeated = tuple(i for i, size in enumerate(padded) if size != g.shape[i])
+    return reshape(np.sum(g, repeated), shape)
 
 
-def _padded(g: Tensor, above: int, below: int) -> Tensor:
-    """g between rows of zeros."""
-    return np.concatenate([np.zeros((above, *g.shape[1:])), g, np.zeros((below, *g.shape[1:]))])
+def _assemble(slices: dict[tuple[int, int], Node], shape: tuple[int, ...]) -> Tensor:
+    """An array's gradient from those of its slices [start:stop]. Where they overlap, they add."""
+    blocks = []
+    for low, high in pairwise(sorted({0, shape[0], *chain(*slices)})):
+        terms = [g[low - a : high - a] for (a, b), g in slices.items() if a <= low < b]
+        blocks.append(sum(terms[1:], terms[0]) if terms else np.zeros((high - low, *shape[1:])))
+    return np.concatenate(blocks)

@@ -1,13 +1,14 @@
 """The tape: NumPy code that is run on `Node`s is written down instead of computed.
 
 A node is one array operation. Broadcasting is made an operation of its own, so the arguments of
-an element-wise operation have one shape. `autodiff` extends a tape with its backward
-pass, and `replay` runs it.
+an element-wise operation are plain numbers or have one shape. `rules` extends a tape with its
+backward pass, and `replay` runs it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,6 +22,7 @@ Shape = tuple[int, ...]
 
 COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 LOGIC = {"bitwise_and", "bitwise_or", "invert", "logical_and", "logical_or", "logical_not"}
+VIEWS = {"rows", "reshape", "transpose", "stop"}  # these show their argument's memory
 NEUTRAL = {"add": 0.0, "subtract": 0.0, "multiply": 1.0, "divide": 1.0}
 
 
@@ -33,9 +35,10 @@ class Tape:
     def record(self, op: str, args: tuple[Node, ...], shape: Shape, option: Any = None) -> Node:
         """Add an operation, or find the same one recorded before."""
         key = (op, option, shape, *map(id, args))
-        if key not in self.nodes:
-            self.nodes[key] = Node(self, op, args, shape, option)
-        return self.nodes[key]
+        node = self.nodes.get(key)
+        if node is None:
+            node = self.nodes[key] = Node(self, op, args, shape, option)
+        return node
 
     def lift(self, value: Tensor) -> Node:
         """A node for `value`; a number or an array becomes a constant."""
@@ -49,11 +52,16 @@ class Tape:
 
 
 class Node(NDArrayOperatorsMixin):
-    """The array that `op` will make of `args`. `option` is an axis, an index or a name."""
+    """The array that `op` will make of `args`. `option` holds axes, rows, a name or bytes."""
+
+    __hash__ = object.__hash__  # nodes are dictionary keys, although == compares their values
 
     def __init__(self, tape: Tape, op: str, args: tuple[Node, ...], shape: Shape, option: Any):
         self.tape, self.op, self.args, self.shape, self.option = tape, op, args, shape, option
-        self.boolean = op in COMPARISONS or op in LOGIC or op == "mask"
+        tests = op in COMPARISONS or op in LOGIC or op == "mask"
+        self.boolean: bool = args[0].boolean if op in VIEWS else tests
+        uniform = op == "constant" and option and option == option[:8] * (len(option) // 8)
+        self.number = float(np.frombuffer(option)[0]) if uniform else None  # that fills the array
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Tensor, **_: Any) -> Node:
         if method != "__call__":
@@ -62,7 +70,7 @@ class Node(NDArrayOperatorsMixin):
             a, b = map(self.tape.lift, args)
             if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
                 raise ValueError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
-            if _is_constant(a, 0.0):
+            if a.number == 0:
                 return self.tape.lift(np.zeros((a.shape[0], b.shape[1])))
             return self.tape.record("matmul", (a, b), (a.shape[0], b.shape[1]))
         if ufunc is np.power and isinstance(args[1], int | float) and args[1] == 2:
@@ -78,12 +86,10 @@ class Node(NDArrayOperatorsMixin):
         """One row, or a run of neighbouring rows."""
         rows = range(self.shape[0])[index]
         if isinstance(rows, int):
-            return self.tape.record("row", (self,), self.shape[1:], rows)
+            return reshape(_rows(self, rows, rows + 1), self.shape[1:])
         if rows.step != 1:
             unsupported("ndarray[::step]")
-        span = (rows.start, rows.start + len(rows))
-        shape = (len(rows), *self.shape[1:])
-        return self if shape == self.shape else self.tape.record("rows", (self,), shape, span)
+        return _rows(self, rows.start, rows.start + len(rows))
 
     @property
     def T(self) -> Node:
@@ -134,26 +140,17 @@ def _broadcast(x: Node, shape: Shape) -> Node:
     return x.tape.record("broadcast", (x,), shape)
 
 
-def _is_constant(x: Node, value: float) -> bool:
-    return x.op == "constant" and bool(np.all(np.frombuffer(x.option) == value))
-
-
 def _elementwise(op: str, *values: Tensor) -> Node:
     args = _lift_all(values)
-    shapes = {arg.shape for arg in args} - {()}
+    tape, shapes = args[0].tape, {arg.shape for arg in args} - {()}
     shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
     if op in NEUTRAL:  # x + 0 and x * 1 need no work
         for x, other in (args, args[::-1]) if op in ("add", "multiply") else (args,):
-            if _is_constant(other, NEUTRAL[op]):
+            if other.number == NEUTRAL[op]:
                 return _broadcast(x, shape)
     if op not in LOGIC:
-        # A plain number can stay one, except where NumPy has no quick loop for that.
-        quick = op not in ("maximum", "minimum")
-        args = [
-            a if quick and a.op == "constant" and not a.shape else _broadcast(a, shape)
-            for a in args
-        ]
-    return args[0].tape.record(op, tuple(args), shape)
+        args = [_broadcast(a, shape) if a.number is None else tape.lift(a.number) for a in args]
+    return tape.record(op, tuple(args), shape)
 
 
 def _clip(x: Tensor, low: Tensor, high: Tensor) -> Node:
@@ -164,8 +161,9 @@ def _clip(x: Tensor, low: Tensor, high: Tensor) -> Node:
 def _where(condition: Tensor, a: Tensor, b: Tensor) -> Node:
     test, *choices = _lift_all([condition, a, b])
     shape = np.broadcast_shapes(test.shape, *(choice.shape for choice in choices))
-    args = (test if test.boolean else test != 0, *(_broadcast(c, shape) for c in choices))
-    return test.tape.record("where", args, shape)
+    if not test.boolean or test.shape != shape:
+        test = _broadcast(test, shape) != 0
+    return test.tape.record("where", (test, *(_broadcast(c, shape) for c in choices)), shape)
 
 
 def _sum(x: Node, axis: int | Shape | None = None, keepdims: bool = False) -> Node:
@@ -173,7 +171,7 @@ def _sum(x: Node, axis: int | Shape | None = None, keepdims: bool = False) -> No
     axes = tuple(every) if axis is None else tuple(every[i] for i in np.atleast_1d(axis))
     shape = tuple(1 if i in axes else size for i, size in enumerate(x.shape))
     total = x.tape.record("sum", (_broadcast(x, x.shape),), shape, axes)
-    return total if keepdims else _squeeze(total, axes)
+    return total if keepdims else reshape(total, tuple(x.shape[i] for i in every if i not in axes))
 
 
 def _mean(x: Node, axis: int | Shape | None = None) -> Node:
@@ -181,36 +179,43 @@ def _mean(x: Node, axis: int | Shape | None = None) -> Node:
     return _elementwise("multiply", total, np.prod(total.shape) / np.prod(x.shape))
 
 
-def _squeeze(x: Node, axis: Shape) -> Node:
-    shape = tuple(size for i, size in enumerate(x.shape) if i not in axis)
-    return x.tape.record("squeeze", (x,), shape, axis)
+def reshape(x: Node, shape: Shape) -> Node:
+    """x with axes of length 1 added or dropped."""
+    x = x.args[0] if x.op == "reshape" else x
+    return x if x.shape == shape else x.tape.record("reshape", (x,), shape)
 
 
-def _expand(x: Node, axis: Shape) -> Node:
-    sizes = iter(x.shape)
-    shape = tuple(1 if i in axis else next(sizes) for i in range(len(x.shape) + len(axis)))
-    return x.tape.record("expand", (x,), shape, axis)
+def _rows(x: Node, start: int, stop: int) -> Node:
+    if x.op == "concatenate":  # rows within one part are read from it, with no need of the whole
+        for part, (first, last) in zip(x.args, x.option, strict=True):
+            if first <= start < stop <= last:
+                return _rows(part, start - first, stop - first)
+    shape = (stop - start, *x.shape[1:])
+    return x if shape == x.shape else x.tape.record("rows", (x,), shape, (start, stop))
 
 
 def _concatenate(values: Sequence[Tensor]) -> Node:
-    parts = _lift_all(values)
-    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    return parts[0].tape.record("concatenate", tuple(parts), shape)
+    parts = tuple(_broadcast(part, part.shape) for part in _lift_all(values))
+    if len({part.shape[1:] for part in parts}) > 1:
+        raise ValueError(f"cannot join arrays of shapes {[part.shape for part in parts]}")
+    spans = tuple(pairwise(accumulate((part.shape[0] for part in parts), initial=0)))
+    shape = (spans[-1][1], *parts[0].shape[1:])
+    return parts[0].tape.record("concatenate", parts, shape, spans) if parts[1:] else parts[0]
 
 
 def _stack(values: Sequence[Tensor]) -> Node:
-    return _concatenate([_expand(part, (0,)) for part in _lift_all(values)])
+    return _concatenate([reshape(part, (1, *part.shape)) for part in _lift_all(values)])
 
 
 _FUNCTIONS: dict[Any, Callable[..., Node]] = {
     np.broadcast_to: _broadcast,
     np.clip: _clip,
     np.concatenate: _concatenate,
-    np.expand_dims: _expand,
+    np.expand_dims: lambda x, axis: reshape(x, np.expand_dims(np.empty(x.shape), axis).shape),
     np.mean: _mean,
     np.ones_like: lambda x: x.tape.lift(np.ones(x.shape)),
     np.round: lambda x: _elementwise("rint", x),
-    np.squeeze: _squeeze,
+    np.squeeze: lambda x, axis: reshape(x, np.squeeze(np.empty(x.shape), axis).shape),
     np.stack: _stack,
     np.sum: _sum,
     np.where: _where,
