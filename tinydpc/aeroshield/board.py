@@ -61,6 +61,11 @@ def check_model(fitted: Mapping[str, Any], port: str) -> None:
         )
 
 
+def preferred_variables(p: Problem) -> dict[str, str]:
+    """The vendor's MATLAB logs hold the angle twice: `y` from the sensor, and `yrad` in radians."""
+    return {name: f"{name}rad" for name in p.outputs} if p.board != "none" else {}
+
+
 def choose_port(p: Problem, port: str | None) -> str:
     """Hardware is used only when it is named."""
     if port is None:
