@@ -26,7 +26,7 @@ PRIMITIVES = {
     "sum": lambda a, b: np.sum(a, axis=0) * np.sum(b) + np.mean(a, axis=1)[0],
     "broadcast": lambda a, b: a * b[0] + np.sum(b, axis=1, keepdims=True),
     "expand": lambda a, b: np.stack([a, b * b, a]),
-    "reshape": lambda a, b: np.squeeze(np.expand_dims(a, (1,)), (1,)),
+    "reshape": lambda a, b: np.stack([a[1]]) * b[2],
     "rows": lambda a, b: np.concatenate([a, np.ones((1, 4)), np.stack([b[2], a[-1], b[2]])]),
     "slices": lambda a, b: a[1:] * a[:-1] + b[1:2] + b[:][0],
     "overlapping slices": lambda a, b: np.concatenate([a[:2], a[1:] * a[1], a[1:1], b[1:2]]),

@@ -1,14 +1,11 @@
 """Record a function once, then run it as a flat list of NumPy calls into fixed buffers.
 
-Nothing is allocated while it runs. A buffer is handed on as soon as its last reader has run,
-which keeps the working set in the cache.
+A buffer is handed on as soon as its last reader has run, which keeps the working set in the cache.
 """
 
-import math
 import operator
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
-from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -17,9 +14,10 @@ from numpy._core.umath import clip  # type: ignore[attr-defined]
 from numpy.typing import DTypeLike, NDArray
 
 from tinydpc.arrays import Tensor
-from tinydpc.autodiff.tape import COMPARISONS, VIEWS, Node, Tape, unsupported
+from tinydpc.autodiff.tape import COMPARISONS, VIEWS, Node, Shape, Tape, unsupported
 
 Buffer = NDArray[Any]
+Buffers = dict[Node, Buffer]
 Call = tuple[Any, ...]  # a function, then its arguments
 
 CACHE_LINE = 64  # bytes; vector instructions are quickest on arrays that start on one
@@ -43,22 +41,19 @@ class Program:
         tape = Tape()
         sources = {name: tape.record("input", (), np.shape(x), name) for name, x in inputs.items()}
         results = {name: tape.lift(x) for name, x in function(dict(sources)).items()}
-        self._calls, buffers = _schedule(tape, [*sources.values(), *results.values()], dtype)
+        self._calls, buffers = _schedule(tape, {*sources.values(), *results.values()}, dtype)
         self._inputs = {name: buffers[node] for name, node in sources.items()}
         self._outputs = {name: buffers[node] for name, node in results.items()}
         self._loaded: dict[str, Tensor] = {}  # a read-only array that is loaded cannot be stale
-        self._load(inputs)
-        tape.nodes.clear()  # the tape and its nodes refer to each other
+        tape.clear()  # the tape and its nodes refer to each other
+        self(inputs)
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Buffer]:
-        self._load(inputs)
-        _run(self._calls)
-        return self._outputs
-
-    def _load(self, inputs: Mapping[str, Tensor]) -> None:
         for name, value in inputs.items():
             if value is not self._loaded.get(name) or np.asarray(value).flags.writeable:
                 self._inputs[name][...] = self._loaded[name] = value
+        _run(self._calls)
+        return self._outputs
 
 
 @np.errstate(all="ignore")  # callers test what comes out
@@ -66,30 +61,40 @@ def _run(calls: list[Call]) -> None:
     deque(starmap(operator.call, calls), maxlen=0)  # a `for` loop, without the interpreter's cost
 
 
-def _schedule(
-    tape: Tape, kept: list[Node], dtype: DTypeLike
-) -> tuple[list[Call], dict[Node, Buffer]]:
+def _needed(tape: Tape, kept: set[Node]) -> list[Node]:
+    """The nodes that `kept` depend on, in the order in which to compute them.
+
+    That is tape order, but a comparison moves up to just after its arguments: the backward pass
+    then keeps a small mask, where it would have kept the numbers.
+    """
+    needed, place = set(kept), dict[Node, int]()
+    for node in reversed(tape.values()):
+        if node in needed:
+            needed.update(node.args)
+    for index, node in enumerate(filter(needed.__contains__, tape.values())):
+        place[node] = max(place[arg] for arg in node.args) if node.op in COMPARISONS else index
+    return sorted(place, key=place.__getitem__)
+
+
+def _schedule(tape: Tape, kept: set[Node], dtype: DTypeLike) -> tuple[list[Call], Buffers]:
     """The calls that compute the `kept` nodes, and a buffer for each node on the way."""
     nodes = _needed(tape, kept)
     owner: dict[Node, Node] = {}  # the node whose memory a node lives in
-    for node in nodes:
+    expiry: dict[Node, int] = {}  # the first node that may overwrite that memory
+    for index, node in enumerate(nodes):
         owner[node] = owner[node.args[0]] if node.op in VIEWS else node
-    last_reader = {owner[arg]: node for node in nodes for arg in node.args}
-    for node in kept:
-        last_reader.pop(owner[node], None)
+        for arg in node.args:
+            expiry[owner[arg]] = index + (node.op in _NOT_IN_PLACE)
+    expiry.update((owner[node], len(nodes)) for node in kept)
 
     calls: list[Call] = []
-    buffers: dict[Node, Buffer] = {}
+    buffers: Buffers = {}
     fixed: set[Node] = set()  # known before any input is, and so computed only now
-    free: dict[tuple[Any, ...], list[Buffer]] = defaultdict(list)
-
-    def release(args: tuple[Node, ...], reader: Node) -> None:
-        for holder in (owner[arg] for arg in args):
-            if last_reader.get(holder) is reader and holder not in fixed:
-                del last_reader[holder]
-                free[holder.shape, holder.boolean].append(buffers[holder])
-
-    for node in nodes:
+    lent: dict[int, list[Buffer]] = defaultdict(list)  # by expiry
+    free: dict[tuple[Shape, bool], list[Buffer]] = defaultdict(list)
+    for index, node in enumerate(nodes):
+        for buffer in lent.pop(index, ()):
+            free[buffer.shape, buffer.dtype == bool].append(buffer)
         args, kind = [buffers[arg] for arg in node.args], bool if node.boolean else dtype
         if node.op == "input":
             out = _allocate(node.shape, kind)
@@ -102,35 +107,16 @@ def _schedule(
             fixed.add(node)
             _run(_calls(node, args, out))
         else:
-            if node.op not in _NOT_IN_PLACE:
-                release(node.args, node)
             spare = free[node.shape, node.boolean]
             out = spare.pop() if spare else _allocate(node.shape, kind)
+            lent[expiry[node]].append(out)
             calls += _calls(node, args, out)
-            release(node.args, node)
         buffers[node] = out
     return calls, buffers
 
 
-def _needed(tape: Tape, kept: list[Node]) -> list[Node]:
-    """The nodes that `kept` depend on, in the order in which to compute them.
-
-    That is tape order, but a comparison moves up to just after its arguments: the backward pass
-    then keeps a small mask, where it would have kept the numbers.
-    """
-    needed = set(kept)
-    for node in reversed(tape.nodes.values()):
-        if node in needed:
-            needed.update(node.args)
-    place: dict[Node, int] = {}
-    for index, node in enumerate(tape.nodes.values()):
-        if node in needed:
-            place[node] = max(place[arg] for arg in node.args) if node.op in COMPARISONS else index
-    return sorted(place, key=place.__getitem__)
-
-
 def _allocate(shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
-    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    memory = np.empty(np.empty(shape, dtype).nbytes + CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
 
@@ -142,18 +128,19 @@ def _calls(node: Node, args: list[Buffer], out: Buffer) -> list[Call]:
         case "broadcast":
             return [_copy(args[0], out)]
         case "concatenate":
-            return [_copy(a, out[slice(*span)]) for a, span in zip(args, node.option, strict=True)]
+            return [_copy(a, out[i : i + len(a)]) for a, i in zip(args, node.option, strict=False)]
         case "matmul":
             return _product(args[0], args[1], out)
         case "sum" if out.ndim == 2 and node.option == (0,):
             return _product(np.ones((1, len(args[0])), out.dtype), args[0], out)
         case "sum":
             return [(np.add.reduce, args[0], node.option, None, out, True)]
-        case "maximum" | "minimum" if node.args[1].number is not None:
-            far = np.array(np.inf if node.op == "maximum" else -np.inf, out.dtype)
-            return [(clip, args[0], *((args[1], far) if far > 0 else (far, args[1])), out)]
-        case "maximum" | "minimum":
-            return [(partial(getattr(np, node.op), out=out), *args)]
+        case "maximum" | "minimum" if any(a.ndim == 0 for a in args):  # these are slow on a number
+            bound, a = sorted(args, key=np.ndim)
+            low, high = (bound, np.inf) if node.op == "maximum" else (-np.inf, bound)
+            return [(clip, a, np.asarray(low, out.dtype), np.asarray(high, out.dtype), out)]
+        case "maximum" | "minimum":  # NumPy wants their `out` by name
+            return [(lambda ufunc: ufunc(*args, out=out), getattr(np, node.op))]
         case "clip":  # the ufunc itself, at a third of the cost of np.clip
             return [(clip, *args, out)]
         case "where":
@@ -174,13 +161,10 @@ def _copy(a: Buffer, out: Buffer) -> Call:
 
 def _product(a: Buffer, b: Buffer, out: Buffer) -> list[Call]:
     """out = a @ b. A long batch, be it the columns of b or of a, is taken in blocks."""
-    inner, columns = b.shape
     blocks = [slice(start, start + BLOCK) for start in range(0, max(b.shape), BLOCK)]
-    if len(blocks) < 2 or 1 in out.shape:
+    if len(blocks) < 2 or 1 in (*a.shape, *b.shape):
         return [(np.ndarray.dot, a, b, out)]
-    if inner == 1:
-        return [(np.multiply, a, b, out)]
-    if columns > inner:
+    if b.shape[1] > b.shape[0]:
         return [(np.matmul, a, b[:, block], out[:, block]) for block in blocks]
     terms = _allocate((len(blocks), *out.shape), out.dtype)
     calls = [(np.matmul, a[:, block], b[block], terms[i]) for i, block in enumerate(blocks)]

@@ -4,6 +4,7 @@ The rules are NumPy code run on nodes, so the backward pass is recorded on the s
 forward pass. Applied to a closed-loop rollout, this is backpropagation through time.
 """
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
@@ -49,10 +50,8 @@ RULES: dict[str, tuple[Callable[..., Tensor] | None, ...]] = {
     "cosh": (lambda g, y, a: g * np.sinh(a),),
     "tanh": (lambda g, y, a: g * (1 - y**2),),
     "sigmoid": (lambda g, y, a: g * (y - y**2),),
-    "radians": (lambda g, y, a: np.radians(g),),
-    "deg2rad": (lambda g, y, a: np.radians(g),),
-    "degrees": (lambda g, y, a: np.degrees(g),),
-    "rad2deg": (lambda g, y, a: np.degrees(g),),
+    **dict.fromkeys(["radians", "deg2rad"], (lambda g, y, a: np.radians(g),)),
+    **dict.fromkeys(["degrees", "rad2deg"], (lambda g, y, a: np.degrees(g),)),
     "absolute": (lambda g, y, a: g * np.sign(a),),
     "maximum": (lambda g, y, a, b: g * (y > b), lambda g, y, a, b: g * (y == b)),
     "minimum": (lambda g, y, a, b: g * (y < b), lambda g, y, a, b: g * (y == b)),
@@ -67,7 +66,7 @@ RULES: dict[str, tuple[Callable[..., Tensor] | None, ...]] = {
         lambda g, y, test, a, b: np.where(test, 0.0, g),
     ),
     "sum": (lambda g, y, a: np.broadcast_to(g, a.shape),),
-    "broadcast": (lambda g, y, a: _unbroadcast(g, a.shape),),
+    "broadcast": (lambda g, y, a: np.sum(g, y.option, keepdims=True),),
     "transpose": (lambda g, y, a: g.T,),
     "reshape": (lambda g, y, a: reshape(g, a.shape),),
     **dict.fromkeys(["sign", "floor", "ceil", "rint", "stop"], (None,)),
@@ -77,7 +76,7 @@ RULES: dict[str, tuple[Callable[..., Tensor] | None, ...]] = {
 def gradient(loss: Node, wrt: Sequence[Node]) -> list[Node]:
     """dL/dw for each w in `wrt`: the chain rule (3), from the last node back to the first."""
     tape, path = loss.tape, dict.fromkeys(wrt)  # the nodes that move with `wrt`, in tape order
-    for node in tape.nodes.values():
+    for node in tape.values():
         if not node.boolean and not path.keys().isdisjoint(node.args):
             path[node] = None
     grads: dict[Node, Tensor] = {loss: tape.lift(np.ones(loss.shape))}
@@ -95,7 +94,7 @@ def gradient(loss: Node, wrt: Sequence[Node]) -> list[Node]:
         if y.op == "rows":
             row_grads[y.args[0]][y.option] = g
         elif y.op == "concatenate":
-            for part, (start, stop) in zip(y.args, y.option, strict=True):
+            for part, (start, stop) in zip(y.args, pairwise(y.option), strict=True):
                 accumulate(part, g[start:stop])
         else:
             for arg, rule in zip(y.args, RULES.get(y.op) or unsupported(y.op), strict=True):
@@ -104,17 +103,11 @@ def gradient(loss: Node, wrt: Sequence[Node]) -> list[Node]:
     return [tape.lift(grads.get(w, np.zeros(w.shape))) for w in wrt]
 
 
-def _unbroadcast(g: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Sum g over the axes along which an array of `shape` was repeated."""
-    padded = (1,) * (len(g.shape) - len(shape)) + shape
-    repeated = tuple(i for i, size in enumerate(padded) if size != g.shape[i])
-    return reshape(np.sum(g, repeated), shape)
-
-
 def _assemble(slices: dict[tuple[int, int], Node], shape: tuple[int, ...]) -> Tensor:
     """An array's gradient from those of its slices [start:stop]. Where they overlap, they add."""
-    blocks = []
-    for low, high in pairwise(sorted({0, shape[0], *chain(*slices)})):
-        terms = [g[low - a : high - a] for (a, b), g in slices.items() if a <= low < b]
-        blocks.append(sum(terms[1:], terms[0]) if terms else np.zeros((high - low, *shape[1:])))
-    return np.concatenate(blocks)
+    edges = sorted({0, shape[0], *chain(*slices)})
+    blocks = {low: np.zeros((high - low, *shape[1:])) for low, high in pairwise(edges)}
+    for (start, stop), g in slices.items():
+        for low, high in pairwise(edges[bisect(edges, start) - 1 : bisect(edges, stop)]):
+            blocks[low] = blocks[low] + g[low - start : high - start]
+    return np.concatenate(list(blocks.values()))

@@ -7,8 +7,9 @@ backward pass, and `replay` runs it.
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Callable, Hashable, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import numpy as np
@@ -22,22 +23,19 @@ Shape = tuple[int, ...]
 
 COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 LOGIC = {"bitwise_and", "bitwise_or", "invert", "logical_and", "logical_or", "logical_not"}
+BOOLEAN = {*COMPARISONS, *LOGIC, "mask"}
 VIEWS = {"rows", "reshape", "transpose", "stop"}  # these show their argument's memory
 NEUTRAL = {"add": 0.0, "subtract": 0.0, "multiply": 1.0, "divide": 1.0}
 
 
-class Tape:
+class Tape(dict[Hashable, "Node"]):
     """Nodes in the order in which they were recorded, which is an order to compute them in."""
-
-    def __init__(self) -> None:
-        self.nodes: dict[Hashable, Node] = {}
 
     def record(self, op: str, args: tuple[Node, ...], shape: Shape, option: Any = None) -> Node:
         """Add an operation, or find the same one recorded before."""
         key = (op, option, shape, *map(id, args))
-        node = self.nodes.get(key)
-        if node is None:
-            node = self.nodes[key] = Node(self, op, args, shape, option)
+        if (node := self.get(key)) is None:
+            node = self[key] = Node(self, op, args, shape, option)
         return node
 
     def lift(self, value: Tensor) -> Node:
@@ -58,10 +56,9 @@ class Node(NDArrayOperatorsMixin):
 
     def __init__(self, tape: Tape, op: str, args: tuple[Node, ...], shape: Shape, option: Any):
         self.tape, self.op, self.args, self.shape, self.option = tape, op, args, shape, option
-        tests = op in COMPARISONS or op in LOGIC or op == "mask"
-        self.boolean: bool = args[0].boolean if op in VIEWS else tests
+        self.boolean: bool = args[0].boolean if op in VIEWS else op in BOOLEAN
         uniform = op == "constant" and option and option == option[:8] * (len(option) // 8)
-        self.number = float(np.frombuffer(option)[0]) if uniform else None  # that fills the array
+        self.number = float(np.frombuffer(option)[0]) if uniform else None  # if all are the same
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Tensor, **_: Any) -> Node:
         if method != "__call__":
@@ -86,10 +83,16 @@ class Node(NDArrayOperatorsMixin):
         """One row, or a run of neighbouring rows."""
         rows = range(self.shape[0])[index]
         if isinstance(rows, int):
-            return reshape(_rows(self, rows, rows + 1), self.shape[1:])
+            return reshape(self[rows : rows + 1], self.shape[1:])
         if rows.step != 1:
             unsupported("ndarray[::step]")
-        return _rows(self, rows.start, rows.start + len(rows))
+        start, stop = span = rows.start, rows.start + len(rows)
+        if self.op == "concatenate" and rows:  # rows within one part are read from that part
+            i = bisect(self.option, start) - 1
+            if stop <= self.option[i + 1]:
+                return self.args[i][start - self.option[i] : stop - self.option[i]]
+        shape = (len(rows), *self.shape[1:])
+        return self if shape == self.shape else self.tape.record("rows", (self,), shape, span)
 
     @property
     def T(self) -> Node:
@@ -137,7 +140,9 @@ def _broadcast(x: Node, shape: Shape) -> Node:
     if x.shape == shape and not x.boolean:
         return x
     np.broadcast_to(np.empty(x.shape), shape)  # raises now what replaying would raise later
-    return x.tape.record("broadcast", (x,), shape)
+    x = reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
+    repeated = tuple(i for i, size in enumerate(x.shape) if size != shape[i])
+    return x.tape.record("broadcast", (x,), shape, repeated) if repeated or x.boolean else x
 
 
 def _elementwise(op: str, *values: Tensor) -> Node:
@@ -185,22 +190,12 @@ def reshape(x: Node, shape: Shape) -> Node:
     return x if x.shape == shape else x.tape.record("reshape", (x,), shape)
 
 
-def _rows(x: Node, start: int, stop: int) -> Node:
-    if x.op == "concatenate":  # rows within one part are read from it, with no need of the whole
-        for part, (first, last) in zip(x.args, x.option, strict=True):
-            if first <= start < stop <= last:
-                return _rows(part, start - first, stop - first)
-    shape = (stop - start, *x.shape[1:])
-    return x if shape == x.shape else x.tape.record("rows", (x,), shape, (start, stop))
-
-
 def _concatenate(values: Sequence[Tensor]) -> Node:
     parts = tuple(_broadcast(part, part.shape) for part in _lift_all(values))
     if len({part.shape[1:] for part in parts}) > 1:
         raise ValueError(f"cannot join arrays of shapes {[part.shape for part in parts]}")
-    spans = tuple(pairwise(accumulate((part.shape[0] for part in parts), initial=0)))
-    shape = (spans[-1][1], *parts[0].shape[1:])
-    return parts[0].tape.record("concatenate", parts, shape, spans) if parts[1:] else parts[0]
+    edges = tuple(accumulate((part.shape[0] for part in parts), initial=0))
+    return parts[0].tape.record("concatenate", parts, (edges[-1], *parts[0].shape[1:]), edges)
 
 
 def _stack(values: Sequence[Tensor]) -> Node:
@@ -211,11 +206,9 @@ _FUNCTIONS: dict[Any, Callable[..., Node]] = {
     np.broadcast_to: _broadcast,
     np.clip: _clip,
     np.concatenate: _concatenate,
-    np.expand_dims: lambda x, axis: reshape(x, np.expand_dims(np.empty(x.shape), axis).shape),
     np.mean: _mean,
     np.ones_like: lambda x: x.tape.lift(np.ones(x.shape)),
     np.round: lambda x: _elementwise("rint", x),
-    np.squeeze: lambda x, axis: reshape(x, np.squeeze(np.empty(x.shape), axis).shape),
     np.stack: _stack,
     np.sum: _sum,
     np.where: _where,
