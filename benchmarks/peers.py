@@ -1,7 +1,8 @@
 """The paper's training step in PyTorch, NeuroMANCER and JAX, on the arrays of `training.task`.
 
 Each builder returns step(rate) -> the loss before that step, and validate() -> the held-out loss.
-Arrays are (batch, time, feature), the layout these libraries are made for.
+Arrays are (time, feature, batch) and each state is a vector of its own, which is the quickest
+layout in all three libraries.
 
     python -m benchmarks.peers PEER TASK.npz      train from a cold start; print the last loss
 """
@@ -9,75 +10,76 @@ Arrays are (batch, time, feature), the layout these libraries are made for.
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tinydpc.autodiff.adamw import BETA1, BETA2, cosine
+from tinydpc.autodiff.adamw import BETA1, BETA2, EPSILON, cosine
 
 Task = dict[str, Any]
 Trainer = tuple[Callable[[float], float], Callable[[], float]]
-HORIZON = 12
+HORIZON, PERIOD = 12, 0.01
+HALF_RANGE = 1.85  # volts
+BLOCK = 1000  # columns whose backward pass fits in the cache
 
 
+@dataclass(frozen=True)
 class Loop:
-    """The controller and the plant, in the array library `xp`."""
+    """The controller and the plant, in the array library `xp` and its quickest spellings."""
 
-    def __init__(self, xp: Any, task: Task) -> None:
-        self.xp, self.t = xp, task
+    xp: Any
+    t: Task
+    clip: Callable[[Any, float, float], Any]
+    activation: Callable[[Any], Any]
+    affine: Callable[[Any, Any, Any], Any]  # (b, w, z) -> b + w @ z
 
-    def sense(self, x: Any, s: Any, window: Any) -> tuple[Any, Any]:
-        """The features, and the next filter state."""
-        xp, t = self.xp, self.t
-        y = xp.clip((x[:, :1] - t["y_mid"]) / t["y_half"], -1, 1)
-        both = xp.clip(xp.concatenate([s, y, window], 1) @ t["filter"], -1, 1)
-        return both[:, :-2], both[:, -2:]
+    def control(self, weights: Any, angle: Any, s: Any, window: Any) -> tuple[Any, Any, Any]:
+        """The input in volts, the scaled demand before its clip, and the next filter state."""
+        t = self.t
+        y = self.clip((angle - t["y_mid"]) / t["y_half"], -1.0, 1.0)
+        both = self.clip(t["filter"] @ self.xp.concatenate([s, y[None], window]), -1.0, 1.0)
+        z, s = t["zoom"] * both[: -len(s)], both[-len(s) :]
+        for w, b in zip(weights[:-2:2], weights[1:-2:2], strict=True):
+            z = self.activation(self.affine(b, w, z))
+        demand = self.affine(weights[-1], weights[-2], z).squeeze(0)
+        return HALF_RANGE * self.clip(demand, -1.0, 1.0) + HALF_RANGE, demand, s
 
-    def volts(self, demand: Any) -> Any:
-        return 1.85 * self.xp.clip(demand, -1, 1) + 1.85
-
-    def slope(self, x: Any, u: Any) -> Any:
-        thrust, stiffness, damping = self.t["ode"]
-        acceleration = thrust * u**2 - stiffness * self.xp.sin(x[:, :1]) - damping * x[:, 1:]
-        return self.xp.concatenate([x[:, 1:], acceleration], 1)
-
-    def advance(self, x: Any, u: Any) -> Any:
+    def advance(self, angle: Any, rate: Any, u: Any) -> list[Any]:
+        """One period of the linear model, or of equation (5) by RK4."""
         if "a" in self.t:
-            return x @ self.t["a"] + u @ self.t["b"] + self.t["drift"]
-        k1 = self.slope(x, u)
-        k2 = self.slope(x + 0.005 * k1, u)
-        k3 = self.slope(x + 0.005 * k2, u)
-        k4 = self.slope(x + 0.01 * k3, u)
-        return x + 0.01 / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+            rows = zip(self.t["a"], self.t["b"], self.t["drift"], strict=True)
+            return [a[0] * angle + a[1] * rate + b[0] * u + drift[0] for a, b, drift in rows]
+        thrust, stiffness, damping = self.t["ode"]
+        lift = thrust * u**2
+        slopes = [(rate, lift - stiffness * self.xp.sin(angle) - damping * rate)]
+        for h in (PERIOD / 2, PERIOD / 2, PERIOD):
+            there, speed = angle + h * slopes[-1][0], rate + h * slopes[-1][1]
+            slopes.append((speed, lift - stiffness * self.xp.sin(there) - damping * speed))
+        return [
+            x + PERIOD / 6 * (k1 + k4 + 2 * (k2 + k3))
+            for x, k1, k2, k3, k4 in zip((angle, rate), *slopes, strict=True)
+        ]
 
-    def cost(self, x: Any, s: Any, u: Any, demand: Any, r: Any) -> Any:
-        xp, t = self.xp, self.t
-        angle, rate, integral, effort, states, inputs, smoothing, terminal = t["q"]
-        error = (x[..., :1] - r) ** 2
-        stage = angle * error + rate * x[..., 1:] ** 2 + integral * s[..., 1:] ** 2 + effort * u**2
-        stage = stage + inputs * 1.85 * xp.abs(demand - xp.clip(demand, -1, 1))
-        total = stage.sum() + states * xp.abs(x - xp.clip(x, t["low"], t["high"])).sum()
-        total = (
-            total + smoothing * ((u[:, 1:] - u[:, :-1]) ** 2).sum() + terminal * error[:, -1].sum()
-        )
-        return total / (HORIZON * len(x))
-
-    def loss(self, network: Callable[[Any], Any], data: Task) -> Any:
-        x, s, rows = data["x"], data["s"], []
-        for k in range(HORIZON):
-            z, s = self.sense(x, s, data["windows"][:, k])
-            demand = network(z)
-            u = self.volts(demand)
-            x = self.advance(x, u)
-            rows.append((x, s, u, demand))
-        xs, ss, us, demands = (self.xp.stack(column, 1) for column in zip(*rows, strict=True))
-        return self.cost(xs, ss, us, demands, data["r"])
+    def cost(self, x: Any, integral: Any, u: Any, demand: Any, du: Any, r: Any, last: Any) -> Any:
+        """The terms of (2a), for one sample or for all at once. `last` is 1 at the last sample."""
+        q_r, q_rate, q_i, q_u, states, inputs, smoothing, terminal = self.t["q"]
+        limits = zip(x, self.t["low"], self.t["high"], strict=True)
+        return (
+            (q_r + terminal * last) * (x[0] - r) ** 2 + q_rate * x[1] ** 2 + q_i * integral**2
+            + q_u * u**2
+            + states * sum(abs(state - self.clip(state, low, high)) for state, low, high in limits)
+            + inputs * HALF_RANGE * abs(demand - self.clip(demand, -1.0, 1.0))
+            + smoothing * du**2
+        )  # fmt: skip
 
 
 def _convert(task: Task, array: Callable[[Any], Any]) -> tuple[Task, Task, Task, list[Any]]:
     """Constants, training data, validation data, and the weights w0, b0, w1, ..."""
+    numbers = ("q", "ode", "a", "b", "drift", "low", "high")
     t = {
-        k: v.tolist() if k in ("q", "ode") or not v.ndim else array(v.astype(np.float32))
+        k: v.tolist() if k in numbers or not v.ndim else array(v.astype(np.float32))
         for k, v in task.items()
     }
     train, held_out = (
@@ -87,21 +89,27 @@ def _convert(task: Task, array: Callable[[Any], Any]) -> tuple[Task, Task, Task,
     return t, train, held_out, [t[f"{kind}{i}"] for i in range(int(t["depth"])) for kind in "wb"]
 
 
-def _torch(task: Task, wrap: Callable[[Any, Loop, Any], Callable[[Task], Any]]) -> Trainer:
+def _torch(task: Task, build: Callable[[Loop, Any, Any], Callable[[Task], Any]]) -> Trainer:
+    """build(loop, weights, cost) gives the loss as a function of the data."""
     import torch
 
     torch.set_num_threads(1)
     t, train, held_out, weights = _convert(task, torch.from_numpy)
-    modules = []
-    for w, b in zip(weights[::2], weights[1::2], strict=True):
-        layer = torch.nn.Linear(*w.shape[::-1])
-        layer.weight.data, layer.bias.data = w.clone(), b[:, 0].clone()
-        modules += [layer, torch.nn.ReLU6() if "a" in t else torch.nn.Sigmoid()]
-    network = torch.nn.Sequential(*modules[:-1])
+    weights = [w.requires_grad_() for w in weights]
     optimiser = torch.optim.AdamW(
-        network.parameters(), betas=(BETA1, BETA2), weight_decay=t["decay"]
+        weights, betas=(BETA1, BETA2), eps=EPSILON, weight_decay=t["decay"], fused=True
     )
-    loss = wrap(torch, Loop(torch, t), lambda z: network(t["zoom"] * z))
+    # The backward pass of hardtanh is one kernel, where that of clamp is four.
+    activation = torch.nn.functional.relu6 if "a" in t else torch.sigmoid
+    loop = Loop(torch, t, torch.nn.functional.hardtanh, activation, torch.addmm)
+    last = torch.eye(HORIZON)[:, -1:]
+
+    def cost(angle: Any, rate: Any, integral: Any, u: Any, demand: Any, r: Any) -> Any:
+        """Each is (time, batch): eager code is quickest with the whole cost in a few calls."""
+        du = torch.diff(u, dim=0, prepend=u[:1])
+        return loop.cost((angle, rate), integral, u, demand, du, r, last).mean()
+
+    loss = build(loop, weights, cost)
 
     def step(rate: float) -> float:
         optimiser.param_groups[0]["lr"] = rate
@@ -115,89 +123,127 @@ def _torch(task: Task, wrap: Callable[[Any, Loop, Any], Callable[[Task], Any]]) 
 
 
 def pytorch(task: Task) -> Trainer:
-    return _torch(task, lambda torch, loop, network: lambda data: loop.loss(network, data))
+    """Eager, with the fused AdamW."""
+
+    def loss(loop: Loop, weights: Any, cost: Any, data: Task) -> Any:
+        (angle, rate), s, rows = data["x"], data["s"], []
+        for window in data["windows"]:
+            u, demand, s = loop.control(weights, angle, s, window)
+            angle, rate = loop.advance(angle, rate, u)
+            rows.append((angle, rate, s[1], u, demand))
+        return cost(*map(loop.xp.stack, zip(*rows, strict=True)), data["r"][:, 0])
+
+    return _torch(task, lambda *parts: partial(loss, *parts))
 
 
 def neuromancer(task: Task) -> Trainer:
-    """Its Node, System, RK4, PenaltyLoss and Problem, without the Trainer and its logging."""
+    """Its Node, System, PenaltyLoss and Problem, without the Trainer and its logging.
+
+    A System wants (batch, time, feature), so the nodes take and return transposed views.
+    """
     os.environ.setdefault("NUMBA_DISABLE_JIT", "1")  # or importing it compiles for half a minute
     from neuromancer.constraint import Loss
-    from neuromancer.dynamics.integrators import RK4
     from neuromancer.loss import PenaltyLoss
     from neuromancer.problem import Problem
     from neuromancer.system import Node, System
 
-    def wrap(torch: Any, loop: Loop, network: Any) -> Callable[[Task], Any]:
+    def build(loop: Loop, weights: Any, cost: Any) -> Callable[[Task], Any]:
         def control(x: Any, s: Any, window: Any) -> tuple[Any, Any, Any]:
-            z, s = loop.sense(x, s, window)
-            demand = network(z)
-            return loop.volts(demand), demand, s
+            u, demand, s = loop.control(weights, x[:, 0], s.T, window.T)
+            return u[:, None], demand[:, None], s.T
 
-        def cost(x: Any, s: Any, *rest: Any) -> Any:
-            return loop.cost(x[:, 1:], s[:, 1:], *rest)
+        def plant(x: Any, u: Any) -> Any:
+            angle, rate = x.unbind(1)
+            return loop.xp.stack(loop.advance(angle, rate, u.squeeze(1)), 1)
 
-        ode = type(
-            "Ode", (), {"__call__": staticmethod(loop.slope), "in_features": 3, "out_features": 2}
-        )
-        plant = loop.advance if "a" in loop.t else RK4(ode(), h=0.01)
+        def total(x: Any, s: Any, u: Any, demand: Any, r: Any) -> Any:
+            signals = x[:, 1:, 0], x[:, 1:, 1], s[:, 1:, 1], u[..., 0], demand[..., 0], r[..., 0]
+            return cost(*(signal.T.contiguous() for signal in signals))
+
         nodes = [
             Node(control, ["x", "s", "windows"], ["u", "demand", "s"], name="policy"),
             Node(plant, ["x", "u"], ["x"], name="plant"),
         ]
-        objective = Loss(["x", "s", "u", "demand", "r"], cost, name="cost")
+        objective = Loss(["x", "s", "u", "demand", "r"], total, name="cost")
         problem = Problem(
             [System(nodes, nsteps=HORIZON, name="loop")], PenaltyLoss([objective], [])
         )
-        return lambda d: problem(d | {"x": d["x"][:, None], "s": d["s"][:, None], "name": "run"})[
-            "run_loss"
-        ]
 
-    return _torch(task, wrap)
+        def loss(data: Task) -> Any:
+            data = data | {"x": data["x"][None], "s": data["s"][None]}
+            batch_first = {name: array.permute(2, 0, 1) for name, array in data.items()}
+            return problem(batch_first | {"name": "run"})["run_loss"]
+
+        return loss
+
+    return _torch(task, build)
 
 
-def jax(task: Task) -> Trainer:
-    """The whole step, AdamW included, under one jit."""
+def jax(task: Task, tuned: bool = False) -> Trainer:
+    """A lax.scan that sums the cost as it goes, and the whole step, with AdamW, under one jit.
+
+    `tuned` adds what an expert would: a cheaper derivative of clip, and a batch taken in blocks.
+    """
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_multi_thread_eigen=false")
     import jax
 
     jnp = jax.numpy
     t, train, held_out, weights = _convert(task, jnp.asarray)
-    activation, loop = jax.nn.relu6 if "a" in t else jax.nn.sigmoid, Loop(jnp, t)
+    clip, relu6 = jnp.clip, jax.nn.relu6
+    if tuned:
+        clip = jax.custom_jvp(lambda x, low, high: jnp.clip(x, low, high))
+        clip.defjvps(
+            lambda dx, y, x, low, high: jnp.where((low < y) & (y < high), dx, 0), None, None
+        )
+        relu6 = partial(clip, low=0.0, high=6.0)
+    loop = Loop(jnp, t, clip, relu6 if "a" in t else jax.nn.sigmoid, lambda b, w, z: w @ z + b)
 
     def loss(weights: list[Any], data: Task) -> Any:
-        def network(z: Any) -> Any:
-            z = t["zoom"] * z.T
-            for w, b in zip(weights[:-2:2], weights[1:-2:2], strict=True):
-                z = activation(w @ z + b)
-            return (weights[-2] @ z + weights[-1]).T
+        def sample(carry: Any, inputs: Any) -> Any:
+            (x, s, before, total), (k, window, r) = carry, inputs
+            u, demand, s = loop.control(weights, x[0], s, window)
+            x, du = loop.advance(x[0], x[1], u), (k > 0) * (u - before)
+            return (x, s, u, total + loop.cost(x, s[1], u, demand, du, r, k == HORIZON - 1)), None
 
-        return loop.loss(network, data)
+        zero = jnp.zeros_like(data["x"][0])
+        inputs = jnp.arange(HORIZON), data["windows"], data["r"][:, 0]
+        (*_, total), _ = jax.lax.scan(sample, (list(data["x"]), data["s"], zero, zero), inputs)
+        return total.mean() / HORIZON
 
-    def update(state: Any, rate: float, data: Task) -> Any:
+    batch = train["x"].shape[1]
+    count = batch // BLOCK if tuned and batch % BLOCK == 0 else 1
+    blocks = {name: jnp.stack(jnp.split(array, count, axis=-1)) for name, array in train.items()}
+
+    def update(state: Any, rate: float, blocks: Task) -> Any:
         weights, m, v, k = state
-        value, g = jax.value_and_grad(loss)(weights, data)
+        each = jax.lax.map(partial(jax.value_and_grad(loss), weights), blocks)
+        value, g = jax.tree.map(lambda array: array.mean(axis=0), each)
         m = jax.tree.map(lambda m, g: BETA1 * m + (1 - BETA1) * g, m, g)
         v = jax.tree.map(lambda v, g: BETA2 * v + (1 - BETA2) * g**2, v, g)
 
         def moved(w: Any, m: Any, v: Any) -> Any:
-            return w - rate * (
-                m / (1 - BETA1**k) / (jnp.sqrt(v / (1 - BETA2**k)) + 1e-8) + t["decay"] * w
-            )
+            m_hat, v_hat = m / (1 - BETA1**k), v / (1 - BETA2**k)
+            return w - rate * (m_hat / (jnp.sqrt(v_hat) + EPSILON) + t["decay"] * w)
 
         return (jax.tree.map(moved, weights, m, v), m, v, k + 1), value
 
-    zeros, compiled, score = [0 * w for w in weights], jax.jit(update), jax.jit(loss)
-    state = (weights, zeros, zeros, jnp.float32(1))
+    compiled, score = jax.jit(update, donate_argnums=0), jax.jit(loss)
+    state = (weights, [0 * w for w in weights], [0 * w for w in weights], jnp.float32(1))
 
     def step(rate: float) -> float:
         nonlocal state
-        state, value = compiled(state, rate, train)
+        state, value = compiled(state, rate, blocks)
         return float(value)
 
     return step, lambda: float(score(state[0], held_out))
 
 
-PEERS = {"neuromancer": neuromancer, "pytorch": pytorch, "jax": jax}
+PEERS: dict[str, Callable[[Task], Trainer]] = {
+    "neuromancer": neuromancer,
+    "pytorch": pytorch,
+    "jax": jax,
+    "jax_tuned": partial(jax, tuned=True),
+}
 
 if __name__ == "__main__":
     arrays = dict(np.load(sys.argv[2]))

@@ -1,20 +1,26 @@
 """Training speed beside NeuroMANCER, PyTorch and JAX, on the paper's two N = 12 problems.
 
 Ours is the product's own step: `dpc.Objective` on the tape, then AdamW. All get the same samples,
-first weights and recipe, in float32 on one core.
+first weights and recipe, in float32 on one core, and are timed by the CPU time that they use.
+
+    python -m benchmarks.training steps       milliseconds a step
+    python -m benchmarks.training cold        seconds from launching Python to a trained policy
 """
 
+import argparse
 import os
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks import peers
 from tinydpc import ROOT, dpc, models, problem
@@ -23,7 +29,11 @@ from tinydpc.autodiff.replay import Program
 from tinydpc.control import forms
 
 PROBLEMS = {"linear": "linear-12", "rk4": "ode-12"}
+BATCHES = (3000, 256)
+ROUNDS, STEPS_A_ROUND = 9, 5
 COLD_STEPS = 300
+
+Table = dict[str, dict[str, float]]  # by problem, then by library
 
 
 def model_for(name: str, batch: int) -> models.Model:
@@ -43,7 +53,7 @@ def task(objective: dpc.Objective) -> peers.Task:
     arrays = objective.design.weights | {
         "depth": len(c.layers),
         "zoom": forms.HEADROOM,
-        "filter": np.vstack([c.features[:, :nv], c.update[:, :nv]]).T,
+        "filter": np.vstack([c.features[:, :nv], c.update[:, :nv]]),
         "y_mid": c.y_range.mean(),
         "y_half": np.ptp(c.y_range) / 2,
         "low": p.state_limits[:, 0],
@@ -55,16 +65,14 @@ def task(objective: dpc.Objective) -> peers.Task:
     }
     if model.discrete:
         drift = region.x - region.a @ region.x - region.b @ region.u
-        arrays |= {"a": region.a.T, "b": region.b.T, "drift": drift.T}
+        arrays |= {"a": region.a, "b": region.b, "drift": drift}
     else:
         length, mass = values["l"], values["m"]
         thrust, damping = values["K"] / (mass * length), values["c"] / (mass * length**2)
         arrays["ode"] = [thrust, values["g"] / length, damping]
     for part, stream in (("train", dpc.TRAINING), ("validation", dpc.VALIDATION)):
         data = objective.data(stream).draw()
-        arrays |= {
-            f"{part}.{key}": np.moveaxis(data[key], -1, 0) for key in ("x", "s", "windows", "r")
-        }
+        arrays |= {f"{part}.{key}": data[key] for key in ("x", "s", "windows", "r")}
     return {key: np.array(value, order="C") for key, value in arrays.items()}
 
 
@@ -82,7 +90,7 @@ def ours(objective: dpc.Objective) -> Callable[[float], float]:
 
 
 def step_times(name: str, batch: int) -> dict[str, float]:
-    """Median milliseconds a step, taking turns in rounds of ten steps."""
+    """Median milliseconds a step, taking turns in short rounds."""
     objective = dpc.Objective(model_for(name, batch), 0)
     arrays = task(objective)
     steps = {"tinydpc": ours(objective)} | {
@@ -93,44 +101,95 @@ def step_times(name: str, batch: int) -> dict[str, float]:
     for who in peers.PEERS:
         np.testing.assert_allclose(losses[who], losses["tinydpc"], rtol=5e-4, err_msg=who)
     times: dict[str, list[float]] = {who: [] for who in steps}
-    for _ in range(15):
+    for _ in range(ROUNDS):
         for who, step in steps.items():
             step(1e-4)  # fills the cache again, after the others' turns
-            began = time.perf_counter()
-            for _ in range(10):
+            began = time.process_time()
+            for _ in range(STEPS_A_ROUND):
                 step(1e-4)
-            times[who].append(100 * (time.perf_counter() - began))
+            times[who].append(1000 * (time.process_time() - began) / STEPS_A_ROUND)
     return {who: round(float(np.median(each)), 2) for who, each in times.items()}
 
 
 def cold_starts(name: str, folder: Path) -> dict[str, float]:
-    """Seconds from launching Python to the validation loss that the recipe reaches."""
+    """CPU seconds from launching Python to the validation loss that the recipe reaches."""
     np.savez(folder / "task.npz", **task(dpc.Objective(model_for(name, 3000), 0)))
-    commands = {"tinydpc": ["benchmarks.training", name]}
+    commands = {"tinydpc": ["benchmarks.training", "train", name]}
     commands |= {peer: ["benchmarks.peers", peer, str(folder / "task.npz")] for peer in peers.PEERS}
     seconds, losses = {}, {}
     for who, command in commands.items():
-        began = time.perf_counter()
+        began = _children_seconds()
         printed = subprocess.check_output([sys.executable, "-m", *command], text=True)
-        seconds[who] = round(time.perf_counter() - began, 1)
+        seconds[who] = round(_children_seconds() - began, 1)
         losses[who] = float(printed.split()[-1])
         np.testing.assert_allclose(losses[who], losses["tinydpc"], rtol=0.01, err_msg=who)
-    return seconds | {"validation_loss": losses["tinydpc"]}
+    return seconds
+
+
+def _children_seconds() -> float:
+    return os.times().children_user + os.times().children_system
+
+
+@contextmanager
+def _one_core() -> Iterator[None]:
+    """One core each, whatever threads a library starts."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        with threadpool_limits(1):
+            yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def _blas_kernel() -> str | None:
+    return next(
+        (pool["architecture"] for pool in threadpool_info() if "architecture" in pool), None
+    )
+
+
+@_one_core()
+def step_table() -> Table:
+    return {f"{name}, batch {n}": step_times(name, n) for n in BATCHES for name in PROBLEMS}
+
+
+@_one_core()
+def cold_table(folder: Path) -> Table:
+    return {f"{name}, cold start": cold_starts(name, folder) for name in PROBLEMS}
+
+
+def ahead_of_us(times: dict[str, float]) -> list[str]:
+    return [who for who in peers.PEERS if times[who] < times["tinydpc"]]
+
+
+def show(unit: str, table: Table) -> None:
+    columns = ["tinydpc", *peers.PEERS]
+    print(f"{unit:20}", *(f"{who:>11}" for who in columns), " quicker than tinydpc")
+    for row, times in table.items():
+        quicker = ", ".join(ahead_of_us(times)) or "none"
+        print(f"{row:20}", *(f"{times[who]:11.2f}" for who in columns), "", quicker)
+    print(f"NumPy's OpenBLAS kernel: {_blas_kernel()}")
 
 
 def measure(folder: Path) -> dict[str, Any]:
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {max(cores)})  # one core each, whatever threads a library starts
-    blas = [pool["architecture"] for pool in threadpool_info() if "architecture" in pool]
-    results: dict[str, Any] = {"openblas_kernel": blas[0] if blas else None}
-    for batch in (3000, 256):
-        ms = results[f"step_ms_{batch}"] = {name: step_times(name, batch) for name in PROBLEMS}
-        worst = min(each["neuromancer"] / each["tinydpc"] for each in ms.values())
-        results[f"speedup_vs_neuromancer_{batch}"] = round(worst, 2)
-    results["cold_start_seconds"] = {name: cold_starts(name, folder) for name in PROBLEMS}
-    os.sched_setaffinity(0, cores)
-    return results
+    steps, cold = step_table(), cold_table(folder)
+    return {
+        "openblas_kernel": _blas_kernel(),
+        "step_ms": steps,
+        "cold_start_seconds": cold,
+        "quicker_than_tinydpc": {row: ahead_of_us(times) for row, times in (steps | cold).items()},
+    }
 
 
 if __name__ == "__main__":
-    print(dpc.train(model_for(sys.argv[1], 3000)).history[-1][2])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("job", choices=["steps", "cold", "train"], help="`cold` launches `train`")
+    parser.add_argument("problem", choices=list(PROBLEMS), nargs="?", default="linear")
+    options = parser.parse_args()
+    if options.job == "steps":
+        show("ms a step", step_table())
+    elif options.job == "cold":
+        with tempfile.TemporaryDirectory() as folder:
+            show("seconds", cold_table(Path(folder)))
+    else:
+        print(dpc.train(model_for(options.problem, 3000)).history[-1][2])
