@@ -33,6 +33,8 @@ TABLES = [
         ("period = nan", "period must be a number"),
         ("train.horizon = 5000", "between 2 and 2000"),
         ("train = { horizon = 2000, batch = 100000 }", "too large"),
+        ("train.batch = 86000", "too large for 2 GB"),
+        ("train.batch = 3000\ncontroller.preview = 100", "horizon of 250"),
         ("controller.hidden = [1000, 1000]", "at most"),
         ("controller.activation = 'elu'", "one of relu"),
         ("outputs.y.state = 'xx'", "did you mean x?"),

@@ -15,7 +15,8 @@ from tinydpc.problem.settings import Problem as Problem
 DEFAULT = ROOT / "examples" / "aeropendulum" / "problem.toml"
 MAX_SIGNALS = 32
 MAX_WEIGHTS = 200_000
-MAX_TAPE = 5e8  # horizon x batch x (neurons + signals): the floats that a backward pass keeps
+MAX_MEMORY = 2e9  # bytes that a training step may hold
+LONGEST_SETTLING = 150  # samples; the automatic horizon is the preview and at most this
 
 
 def load(path: Path | str | None = None) -> Problem:
@@ -125,10 +126,15 @@ def _check_sizes(p: Problem) -> None:
             weights <= MAX_WEIGHTS and len(hidden) <= 16,
             f"a network may have at most 16 hidden layers and {MAX_WEIGHTS:,} weights between them",
         )
-    width = sum(p.controller.hidden) + 10 * nx + ny * p.controller.preview
+    # Measured bytes for one sample of one rollout: by neuron, reference sample and signal.
+    learned = sum(sum(net.hidden) for net in p.networks.values()) * (p.substeps or 1)
+    window = (ny + len(p.measured)) * (p.controller.preview + 1)
+    size = 12 * (sum(p.controller.hidden) + learned) + 56 * window + 150 * ((nx or 2 * ny) + nu)
+    horizon = p.train.horizon or LONGEST_SETTLING + p.controller.preview
     _require(
-        (p.train.horizon or 100) * p.train.batch * width <= MAX_TAPE,
-        "train.horizon x train.batch x network size is too large to keep in memory; lower one",
+        p.train.batch <= (most := int(MAX_MEMORY / (horizon * size))),
+        f"train.batch is too large for {MAX_MEMORY / 1e9:g} GB of memory: with this network, "
+        f"preview and a horizon of {horizon}, it may be at most {most}",
     )
     if p.linear:
         for name, rows, columns in (("a", nx, nx), ("b", nx, nu), ("c", ny, nx)):
