@@ -1,8 +1,11 @@
 # The main job:  make identify train flash experiment
-# Variables: PROBLEM, DATA (one or more logs), VALIDATE, OUT, PORT, SEED, REFERENCE.
+# Variables: PROBLEM, DATA (one or more logs), VALIDATE, ROWS, OUT, PORT, SEED, REFERENCE.
 # Each stage keeps the hashes of its inputs, and does nothing when they have not changed.
 
 PYTHON ?= python3
+$(foreach name,PROBLEM DATA VALIDATE ROWS OUT PORT SEED REFERENCE,\
+	$(if $(findstring environment,$(origin $(name))),\
+	$(warning $(name) in the environment is not used; write `make $(name)=...`)))
 OUT = build
 VENV = .venv
 READY = $(VENV)/ready
@@ -18,9 +21,24 @@ is_file = $(shell test -f $(call quote,$(1)) && echo yes)
 data = $(if $(call is_file,$(call given,DATA)),$(call option,data,DATA),\
 	$(foreach log,$(call given,DATA),--data=$(call quote,$(log))))
 LOGS = $(data) $(call option,validate,VALIDATE)
+FIT = $(LOGS) $(call option,rows,ROWS)
+refit = $(call given,DATA)$(call given,VALIDATE)$(call given,ROWS)
+goals = $(patsubst run,identify train flash experiment,$(or $(MAKECMDGOALS),run))
+named = $(filter $(1),$(goals) $(if $(filter train,$(goals)),model))
+
+# A variable goes to the stages that use it. If no goal does, it goes to each, which then says so.
+recording = $(if $(call given,DATA),,identify model)
+shared = $(if $(or $(filter $@,$(3)),$(if $(call named,$(3)),,unused)),$(call option,$(1),$(2)))
 COMMON = $(if $(call given,PROBLEM),$(call quote,$(call given,PROBLEM))) --out=$(call quote,$(OUT)) \
-	$(call option,port,PORT) $(call option,seed,SEED)
-named = $(filter $(1),$(MAKECMDGOALS))
+	$(call shared,port,PORT,$(recording) flash experiment) \
+	$(call shared,seed,SEED,$(recording) train experiment serve)
+
+stages = $(call named,identify model train verify export flash experiment compare serve)
+used = PYTHON VENV OUT $(if $(stages),PROBLEM DATA VALIDATE ROWS PORT SEED) \
+	$(if $(call named,experiment),REFERENCE) $(if $(call named,paper%),DATA VALIDATE) \
+	$(if $(call named,setup),PROBLEM PORT)
+$(foreach name,$(filter-out $(used) .%,$(.VARIABLES)),\
+	$(if $(findstring command line,$(origin $(name))),$(warning $(name) is not used by $(goals))))
 
 .PHONY: run identify model train verify export flash experiment compare serve setup compiler \
 	test lint paper bench clean
@@ -28,23 +46,24 @@ named = $(filter $(1),$(MAKECMDGOALS))
 run: identify train flash experiment
 
 identify: setup
-	@$(TINYDPC) identify $(COMMON) $(LOGS)
+	@$(TINYDPC) identify $(COMMON) $(FIT)
 
 # A later stage asks for `model`, which keeps whatever an earlier `make identify` fitted.
-model: setup $(if $(call named,identify run)$(if $(MAKECMDGOALS),,default),identify)
-	@$(if $(filter identify,$^),:,$(TINYDPC) identify --keep $(COMMON) $(LOGS))
+model: setup $(if $(call named,identify),identify)
+	@$(if $(filter identify,$^),:,$(TINYDPC) identify --keep $(COMMON) $(FIT))
 
 train: model
 	@$(TINYDPC) train $(COMMON)
 
-# These use the policy that is there, even a failed one, and train only if none is.
-trained = $(if $(call named,train run)$(if $(MAKECMDGOALS),,default),train,\
-	$(if $(call is_file,$(OUT)/policy.json),setup,train))
+# These use the policy that is there, even a failed one, and train only for a new log or if
+# there is none.
+trained = $(if $(call named,train)$(refit),train,\
+	$(if $(call is_file,$(OUT)/policy.json),setup $(call named,identify),train))
 
 verify export flash compare serve: $(trained)
 	@$(TINYDPC) $@ $(COMMON)
 
-experiment: $(trained) $(if $(call named,flash run)$(if $(MAKECMDGOALS),,default),flash)
+experiment: $(trained) $(if $(call named,flash),flash)
 	@$(TINYDPC) experiment $(COMMON) $(call option,reference,REFERENCE)
 
 # Each target installs only what it needs. The port `sim` needs neither emulator nor compiler.
@@ -77,8 +96,8 @@ lint: $(VENV)/dev
 
 # The paper's tables and figures. Under -j the models, and then the policies, are made side by side.
 PAPER = $(VENV)/bin/python -m benchmarks.paper --out=$(call quote,$(OUT)/paper)
-ROWS = ude-12 ude-6 default ode-12 ode-6 linear-12 linear-6 linear-3 empc-3 empc-6 empc-12
-paper: $(ROWS:%=paper-row-%)
+CONTROLLERS = ude-12 ude-6 default ode-12 ode-6 linear-12 linear-6 linear-3 empc-3 empc-6 empc-12
+paper: $(CONTROLLERS:%=paper-row-%)
 	@$(PAPER) report
 paper-row-ude-%: paper-ude
 	@$(PAPER) row ude-$*
@@ -99,6 +118,7 @@ paper-ode: setup
 bench: setup .venv-bench/ready
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE .venv-bench/bin/python -m benchmarks $(call quote,$(OUT)/bench)
 
-# Recordings from a real board cannot be made again, so they stay.
+# Only files that tinydpc wrote go. Recordings stay, and models and policies move to OUT/history.
 clean:
-	@test ! -d build || find build -type f ! -path '*/recordings/*' -delete
+	@$(or $(wildcard $(VENV)/bin/python),$(PYTHON)) -c \
+		'import sys; from tinydpc.files import clean; clean(sys.argv[1])' $(call quote,$(OUT))

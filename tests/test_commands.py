@@ -1,6 +1,7 @@
 """The commands, as a user meets them."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -10,9 +11,11 @@ import numpy as np
 import pytest
 from exported import Host, assert_same_bits, needs, run_twin
 
-from tinydpc import ROOT, artifacts, commands, device, problem, run_experiment
+from tinydpc import ROOT, artifacts, commands, problem, run_experiment
+from tinydpc.aeroshield import board
 from tinydpc.cli import main
 from tinydpc.errors import JobError
+from tinydpc.logs.runs import Run
 
 QUICK = "train.steps = 40\nverify.runs = 60\nidentify.samples = 400\n"
 
@@ -63,12 +66,13 @@ def test_a_run_is_scored_from_its_log_and_can_be_identified_from(pendulum):
 
 
 def test_a_real_board_s_recordings_are_never_overwritten(pendulum, monkeypatch):
-    def board(port, image, samples, **options):
-        y = np.array([0.1, np.nan, len(list(pendulum.glob("recordings/*")))])
-        return device.Recording(y, y, y, np.zeros(3, np.uint8), y, "The cable came out.")
+    def follow(*_):
+        y = np.array([[0.1], [np.nan], [len(list(pendulum.glob("recordings/*")))]])
+        x, status = np.full((3, 3), np.nan), np.zeros(3, np.uint8)
+        return Run(y, y, y, x, status, None, "The cable came out.")
 
-    monkeypatch.setattr(device, "run", board)
-    monkeypatch.setattr(device, "build_image", lambda c, folder: c)
+    monkeypatch.setattr(board, "follow", follow)
+    monkeypatch.setattr(board, "check_model", lambda *_: None)
     for _ in range(2):
         with pytest.raises(JobError, match="cable came out"):
             commands.experiment(pendulum, out=pendulum, port="/dev/ttyACM0")
@@ -110,9 +114,8 @@ def test_compare_finds_the_floor_lowest_and_its_lqi_can_be_exported(write_proble
         assert row["optimal"]["rmse"] < min(row["DPC"]["rmse"], row["LQI"]["rmse"])
         assert row["LQI"]["rmse"] < 2 * row["optimal"]["rmse"]
     assert commands.experiment(tmp_path, out=tmp_path / "lqi")["violations"] == 0
-    assert "#define FEATURES 0" in (
-        commands.export(tmp_path, out=tmp_path / "lqi") and (tmp_path / "lqi/c/dpc.c").read_text()
-    )
+    commands.export(tmp_path, out=tmp_path / "lqi", unverified=True)
+    assert "#define FEATURES 0" in (tmp_path / "lqi/c/dpc.c").read_text()
 
 
 def test_an_integrating_plant_with_an_output_that_is_only_measured(write_problem, tmp_path):
@@ -143,7 +146,7 @@ def test_bad_input_exits_with_2_and_a_cure(tmp_path, monkeypatch, capsys, argume
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("damage", ["", "[1]", '{"format_version": 1}', '{"format_version": 2}'])
+@pytest.mark.parametrize("damage", ["", "[1]", '{"format_version": 1}', '{"format_version": 99}'])
 @pytest.mark.parametrize("name", ["model.json", "policy.json"])
 def test_a_damaged_or_newer_file_is_named(pendulum, capsys, name, damage):
     (pendulum / name).write_text(damage)
@@ -180,6 +183,34 @@ def test_make_passes_text_as_text_and_ignores_a_port_in_the_environment(monkeypa
     calls = [line.split("-m tinydpc ")[1] for line in plan.splitlines() if "-m tinydpc " in line]
     assert [call.split()[0] for call in calls] == goals[:4]
     assert "--data='it'\\''s;$(x).csv'" in calls[0] and "--port" not in plan
+
+
+def planned(*arguments):
+    """The lines that make would run, from nothing installed, and its warnings."""
+    command = ["make", "-n", "VENV=absent", *arguments]
+    done = subprocess.run(command, cwd=ROOT, text=True, capture_output=True, check=True)
+    return done.stdout, done.stderr
+
+
+def test_make_installs_only_what_the_goal_needs():
+    job, simulated, lint = planned()[0], planned("PORT=sim")[0], planned("lint")[0]
+    assert "[emulator]" in job and "get-compiler" in job and "[dev]" not in job
+    assert "[emulator]" not in simulated and "get-compiler" not in simulated
+    assert "[dev]" in lint and "get-compiler" not in lint
+
+
+def test_make_uses_a_variable_or_says_that_it_does_not(tmp_path, monkeypatch):
+    (tmp_path / "policy.json").touch()
+    plan, warnings = planned("flash", "DATA=new.csv", "ROWS=5:", f"OUT={tmp_path}")
+    assert re.findall(r"-m tinydpc (\w+)", plan) == ["identify", "train", "flash"]
+    assert "--data='new.csv'" in plan and "--rows='5:'" in plan and not warnings
+    plan, _ = planned("DATA=new.csv", "PORT=sim", "SEED=2")
+    assert re.findall(r"tinydpc (\w+).*--port", plan) == ["flash", "experiment"]
+    assert re.findall(r"tinydpc (\w+).*--seed", plan) == ["train", "experiment"]
+    assert "--seed" in planned("verify", "SEED=2", f"OUT={tmp_path}")[0]  # which then says so
+    monkeypatch.setenv("DATA", "log.csv")
+    warnings = planned("identify", "REFERENCE=r.csv", "DAAT=x")[1]
+    assert sorted(re.findall(r": (\w+) .*not used", warnings)) == ["DAAT", "DATA", "REFERENCE"]
 
 
 def test_the_default_experiment_is_nine_steps_of_five_seconds():

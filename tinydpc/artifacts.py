@@ -1,51 +1,71 @@
 """model.json, policy.json and verification.json, and the hashes that tie each to its inputs."""
 
-import hashlib
 import json
-from collections.abc import Mapping, Sequence
+import os
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import MISSING, Field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tinydpc import files, models
+from tinydpc.aeroshield.board import VIRTUAL
 from tinydpc.control.controller import Controller
 from tinydpc.errors import InputError
-from tinydpc.export import fixed
-from tinydpc.files import write_atomically
+from tinydpc.export import fixed, twin
 from tinydpc.logs.tables import MAX_BYTES
 from tinydpc.problem import Problem, userplant
+from tinydpc.problem.settings import DeadTime
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+LOGS = {"data": list, "validate": object, "hashes": list, "columns": dict, "validate_columns": dict}
 FILES = {  # the command that writes each, and the entries that later commands rely on
-    "model.json": ("identify", {"parameters", "plant", "logs", "recorded"}),
-    "policy.json": ("train", {"controller", "trained_from", "seed", "ended"}),
-    "verification.json": ("verify", {"subject", "passed", "checks", "report"}),
+    "model.json": ("identify", {"parameters": dict, "plant": str, "logs": LOGS, "recorded": dict}),
+    "policy.json": ("train", {"controller": dict, "trained_from": dict, "seed": int, "ended": str}),
+    "verification.json": ("verify", {"passed": bool, "checks": list, "report": str}),
 }
 
 Document = dict[str, Any]
 
 
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Blame the file for whatever goes wrong in using its content."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        cure = f"undo the edit, or remove it and run `tinydpc {FILES[path.name][0]}`"
+        raise InputError(f"{path} is damaged ({type(error).__name__}: {error}); {cure}") from None
+
+
+def migrate(name: str, document: Document) -> Document:
+    """The content of the file `name` in today's format. Each change of format has a step here."""
+    if document["format_version"] < 2 and name == "model.json":
+        document["simulated"] = document["recorded"].get("port") in VIRTUAL
+        document["logs"]["rows"] = None
+    return document | {"format_version": FORMAT_VERSION}
+
+
 def save(path: Path, document: Document) -> Document:
     """Write the document, and return it as `load` will."""
     text = json.dumps({"format_version": FORMAT_VERSION, **document}, indent=1, default=_plain)
-    write_atomically(path, text + "\n")
+    files.write_atomically(path, text + "\n")
     return dict(json.loads(text))
 
 
 def load(path: Path) -> Document:
     command, entries = FILES[path.name]
-    try:
-        document = dict(json.loads(path.read_bytes()))
+    if not path.exists():
+        raise InputError(f"there is no {path} yet; run `tinydpc {command}` first")
+    with _reading(path):
+        document = json.loads(path.read_bytes())
         if document["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path} is from a newer tinydpc; upgrade to read it")
-        if entries <= document.keys():
-            return document
-    except FileNotFoundError:
-        raise InputError(f"there is no {path} yet; run `tinydpc {command}` first") from None
-    except (ValueError, TypeError, KeyError):
-        pass
-    raise InputError(f"{path} is damaged; delete it and run `tinydpc {command}` again")
+        _require(document, entries)
+        return migrate(path.name, document)
 
 
 def previous(path: Path) -> Document:
@@ -53,46 +73,68 @@ def previous(path: Path) -> Document:
     return load(path) if path.exists() else {}
 
 
+def current_model(p: Problem, out: Path) -> tuple[models.Model, Document]:
+    """The model in OUT and its document, unless it is stale or damaged."""
+    fitted = load(path := out / "model.json")
+    if not describes(fitted, p, out):
+        raise InputError(f"{path} is stale: it is for another plant; run `tinydpc identify`")
+    with _reading(path):
+        _require(fitted["parameters"], dict.fromkeys(p.parameters, int | float))
+        for value in (*fitted["parameters"].values(), *fitted.get("dead_time", {}).values()):
+            np.asarray_chkfinite(value, float)
+        return models.restore(p, fitted), fitted
+
+
+@_reading(Path("policy.json"))
 def controller_of(policy: Document) -> Controller:
-    try:
-        stored = dict(policy["controller"])
-        layers = tuple((np.array(w, float), np.array(b, float)) for w, b in stored.pop("layers"))
-        names = {key: tuple(stored.pop(key)) for key in ("outputs", "inputs")}
-        arrays = {k: np.array(v, float) for k, v in stored.items() if isinstance(v, list)}
-        arrays["features"] = arrays["features"].reshape(-1, arrays["linear"].shape[1])
-        stored |= arrays | names
-        return Controller(**stored, layers=layers)
-    except (ValueError, TypeError, KeyError, IndexError):
-        raise InputError("policy.json is damaged; delete it and run `tinydpc train`") from None
+    """The policy's controller. It is stepped in both number formats, which tries every entry."""
+    stored = dict(policy["controller"])
+    layers = tuple((np.array(w, float), np.array(b, float)) for w, b in stored.pop("layers"))
+    names = {key: tuple(map(str, stored.pop(key))) for key in ("outputs", "inputs")}
+    arrays = {k: np.array(v, float) for k, v in stored.items() if isinstance(v, list)}
+    arrays["features"] = arrays["features"].reshape(-1, arrays["linear"].shape[1])
+    stored |= arrays | names
+    c = Controller(**stored, layers=layers)
+    if any(np.isnan(a).any() for a in (*arrays.values(), *sum(layers, ()))):
+        raise ValueError("an entry is not a number")
+    twin.sampled_error(c, fixed.quantise(c))
+    return c
 
 
 def digest(*parts: Any) -> str:
     """A hash of settings. Those left at their defaults do not count, so new keys stale nothing."""
-    text = json.dumps(parts, default=lambda part: _plain(part, defaults=False))
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return files.digest(json.dumps(parts, default=lambda part: _plain(part, False)).encode())
 
 
-def sources(
-    data: Sequence[Path | str],
-    validate: Path | str | None,
-    columns: Mapping[str, str],
-    validate_columns: Mapping[str, str],
-) -> Document:
-    """Which logs a model is fitted to, how they are read, and a hash of each."""
-    hashes = []
-    for log in filter(None, [*data, validate]):
-        try:
-            with Path(log).open("rb") as stream:  # read no more than `logs` would accept
-                hashes.append(hashlib.sha256(stream.read(MAX_BYTES)).hexdigest()[:16])
-        except OSError as error:
-            raise InputError(f"cannot read the log {log}: {error.strerror}") from None
-    return {
-        "data": [str(Path(log).resolve()) for log in data],
-        "validate": validate and str(Path(validate).resolve()),
-        "columns": dict(columns),
-        "validate_columns": dict(validate_columns),
-        "hashes": hashes,
-    }
+def log_digest(log: Any) -> str:
+    """A hash of a log, which is a file or arrays in memory."""
+    if not isinstance(log, Path | str):
+        return files.digest(pickle.dumps(log))
+    try:
+        with Path(log).open("rb") as stream:  # read no more than `logs` would accept
+            return files.digest(stream.read(MAX_BYTES))
+    except OSError as error:
+        raise InputError(f"cannot read the log {log}: {error.strerror}") from None
+
+
+@_reading(Path("model.json"))
+def find_logs(logs: Document, out: Path) -> Document:
+    """A model's `logs` with their paths of today; empty if one is gone.
+
+    Each is the project's own file, even if edited, or else an exact copy. What tinydpc has since
+    written in its place, such as another run.csv, is not an edit.
+    """
+    found, paths = [], filter(None, [*logs["data"], logs["validate"]])
+    for log, code in zip(paths, logs["hashes"], strict=True):
+        own = (out / os.path.relpath(out / log, logs.get("out", out))).resolve()
+        copies = [own, out.parent / own.name, out / log, *out.glob(f"{files.HISTORY}/*/*.csv")]
+        same = (copy for copy in copies if copy.is_file() and log_digest(copy) == code)
+        users = "out" in logs and own.is_file() and not files.is_ours(own)
+        found.append(own if users else next(same, None))
+    validate = logs["validate"] and found[-1]
+    return (
+        {} if None in found else logs | {"data": found[: len(logs["data"])], "validate": validate}
+    )
 
 
 def rig_digest(p: Problem) -> str:
@@ -101,47 +143,54 @@ def rig_digest(p: Problem) -> str:
 
 
 def plant_digest(p: Problem) -> str:
-    """What a fitted model depends on, its logs aside."""
+    """The settings and the code that a fit depends on. The last two parts count only if used."""
+    delays = {name: u.dead_time for name, u in p.inputs.items() if u.dead_time != DeadTime()}
     return digest(
         userplant.source(p.plant) if p.plant else p.linear,
         [p.period, p.discrete, p.substeps, p.linearise_at, p.networks, p.identify, list(p.inputs)],
         {name: state.bounds for name, state in p.states.items()},
         {name: output.state for name, output in p.outputs.items()},
         {name: (entry.value, entry.fixed, entry.bounds) for name, entry in p.parameters.items()},
+        *filter(None, [delays, {k: (d.range, d.measured) for k, d in p.disturbances.items()}]),
     )
 
 
-def trained_from(p: Problem, model: Document) -> dict[str, str]:
-    """What a policy depends on, its seed aside."""
+def equations_digest(p: Problem) -> str:
+    return files.digest(userplant.fingerprint(p) if p.plant else b"")
+
+
+def describes(fitted: Document, p: Problem, out: Path) -> bool:
+    """Whether the model is of this plant. Format 1 has no `equations`, so a note holds them."""
+    if fitted.get("plant") != plant_digest(p):
+        return False
+    now, note = equations_digest(p), out / f".equations-{fitted['plant']}"
+    if "equations" not in fitted and not note.exists():
+        files.write_atomically(note, now)
+    return now == (fitted.get("equations") or note.read_text())
+
+
+def trained_from(p: Problem, fitted: Document) -> dict[str, str]:
+    """What a policy depends on, its seed aside. What format 1 lacks counts only if it is there."""
     spreads = {name: entry.spread for name, entry in p.parameters.items()}
     recipe = (p.states, p.inputs, p.outputs, spreads, p.controller, p.loss, p.train, p.robustness)
-    return {"model": digest(model["parameters"]), "problem": digest(plant_digest(p), *recipe)}
+    model = filter(None, map(fitted.get, ("dead_time", "linear", "equations")))
+    return {
+        "model": digest(fitted["parameters"], *model),
+        "problem": digest(fitted["plant"], *recipe, *filter(None, [p.disturbances])),
+    }
 
 
-def subject(p: Problem, policy: Document) -> str:
+def subject(p: Problem, c: Controller, policy: Document) -> str:
     """What a verdict is about: the integer controller, its plant and the criteria."""
-    return digest(fixed.quantise(controller_of(policy)).hash, policy["trained_from"], p.verify)
+    return digest(fixed.quantise(c).hash, policy["trained_from"], p.verify)
 
 
-def current_model(p: Problem, out: Path) -> Document:
-    model = load(path := out / "model.json")
-    if model["plant"] != plant_digest(p):
-        raise InputError(f"{path} is stale: it is for another plant; run `tinydpc identify`")
-    return model
-
-
-def current_policy(p: Problem, out: Path) -> Document:
-    expected, policy = trained_from(p, current_model(p, out)), load(path := out / "policy.json")
-    for source in expected:
-        if policy["trained_from"][source] != expected[source]:
-            raise InputError(f"{path} is stale: the {source} has changed; run `tinydpc train`")
-    return policy
-
-
-def current_verdict(p: Problem, out: Path, policy: Document) -> Document:
-    """The stored verdict; empty unless it is about this very controller and these criteria."""
-    verdict = previous(out / "verification.json")
-    return verdict if verdict.get("subject") == subject(p, policy) else {}
+def _require(table: Document, kinds: Any) -> None:
+    for key, kind in kinds.items():
+        if isinstance(kind, dict):
+            _require(table[key], kind)
+        elif not isinstance(table[key], kind):
+            raise TypeError(f"{key} cannot be {table[key]!r:.40}")
 
 
 def _plain(value: Any, defaults: bool = True) -> Any:

@@ -32,17 +32,19 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "validate": {"metavar": "LOG", "help": "a log to score the model on"},
     "columns": {"type": _columns, "metavar": "MAP", "help": 'as in "y=Angle * 0.0174533,u=2"'},
     "validate_columns": {"type": _columns, "metavar": "MAP", "help": "for the validation log"},
-    "keep": {"action": "store_true", "help": "with no --data, keep the existing model or its logs"},
+    "rows": {"metavar": "FIRST:LAST", "help": "the rows of samples to fit, counted from 1"},
+    "keep": {"action": "store_true", "help": "keep the existing model's logs, whatever the port"},
+    "unverified": {"action": "store_true", "help": "write a controller that has not passed"},
     "reference": {"metavar": "FILE", "help": "a reference file, or potentiometer"},
     "rig": {"choices": ["model", "virtual"], "help": "the plant behind a virtual port"},
 }
-COMMON = ("out", "port", "seed")  # every command accepts these, whether or not it needs them
-LOGS = ("data", "validate", "columns", "validate_columns", "keep")
+COMMON = ("out", "port", "seed")  # every command accepts these, and says if it has no use for one
+LOGS = ("data", "validate", "columns", "validate_columns", "rows", "keep")
 COMMANDS = {
     "identify": ("fit the plant to logs, or to experiments that it records", *COMMON, *LOGS),
     "train": ("train the controller, then verify it", "out", "seed"),
     "verify": ("judge the integer controller in simulation", "out"),
-    "export": ("write the controller as C", "out"),
+    "export": ("write the controller as C", "out", "unverified"),
     "flash": ("export, build the Due image and put it on the port", "out", "port"),
     "experiment": ("run the controller on the port, log and score it", *COMMON, "reference", "rig"),
     "compare": ("simulate the controller beside an LQI and the optimum", "out"),
@@ -58,9 +60,12 @@ def _parser() -> argparse.ArgumentParser:
     init = commands.add_parser("init", help="write a problem folder to edit")
     init.add_argument("folder", metavar="DIR")
     init.add_argument("--example", metavar="NAME", help="aeropendulum, maglev, tanks or tclab")
+    restore = commands.add_parser("restore", help="put back results from OUT/history")
+    restore.add_argument("folder", metavar="DIR")
+    restore.add_argument("--out", **OPTIONS["out"])
     for name, (summary, *options) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        command.add_argument("problem", nargs="?", help="a TOML file (default: the aeropendulum)")
+        command.add_argument("problem", nargs="?", help="default: problem.toml, or aeropendulum")
         for option in dict.fromkeys([*COMMON, *options]):
             command.add_argument("--" + option.replace("_", "-"), **OPTIONS[option])
     return parser
@@ -71,8 +76,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parsed = vars(_parser().parse_args(argv))
     given = {key: value for key, value in parsed.items() if value is not None}
     name = given.pop("command")
-    if name in COMMANDS:
-        given = {key: given[key] for key in ("problem", *COMMANDS[name][1:]) if key in given}
+    for key in {"port", "seed"} & given.keys():
+        if key not in COMMANDS[name] or (name == "identify" and "data" in given):
+            print(f"tinydpc {name}: --{key} {given.pop(key)} has no effect here", file=sys.stderr)
     # The matrices are tiny, so BLAS threads would only get in each other's way.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
