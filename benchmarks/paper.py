@@ -36,6 +36,7 @@ from tinydpc import (
 from tinydpc.aeroshield import board
 from tinydpc.arrays import Array
 from tinydpc.control.region import survey
+from tinydpc.control.rig import Rig
 from tinydpc.errors import InputError, JobError
 from tinydpc.files import write_atomically
 from tinydpc.logs import records
@@ -78,7 +79,7 @@ def fit(out: Path, name: str) -> None:
     commands.identify(load(name), sources["data"], sources["validate"], out=out / name)
 
 
-class Handover:
+class Handover(Rig):
     """The AeroShield while the firmware zeroes and checks it, and then the model under test.
 
     A linear or learned model is not valid for a hanging arm, so it would fail that check.
@@ -142,8 +143,7 @@ def row(out: Path, name: str) -> None:
 def _run(plant: models.Model, behind: models.Model, folder: Path) -> Run:
     image = device.build_image(folder / "c", folder / "firmware")
     r = run_experiment.steps(plant.problem, survey(plant))
-    options = {"mode": "reference", "controller_hash": targets.controller_hash(folder / "c")}
-    return board.run(plant, "emulator", image, r[:, 0], rig=Handover(behind), **options)
+    return board.run(plant, "emulator", image, r[:, 0], "reference", Handover(behind))
 
 
 def _cycles_along(run: Run, folder: Path, preview: int) -> int:

@@ -17,8 +17,23 @@
 #define STILL_BAND DEGREES(1)    /* peak to peak */
 #define STILL_PERIODS 100        /* longer than one swing */
 
+/* A sensor counts as frozen when the duty moves far and the reading stays exactly the same. */
+#define FAR_DUTY 3.5f     /* 4 steps of duty or more, which move a free arm by over 40 counts */
+#define FROZEN_PERIODS 40 /* a real arm responds within 15; a hand that holds it trembles sooner */
+#define SMOOTHING 4       /* periods over which the duty is averaged, as the rotor does */
+#define HOLDING_DUTY 128  /* more than it takes to hold the arm level */
+
 static int32_t raw;    /* the last reading */
 static int32_t counts; /* from the zero, unwrapped */
+static unsigned duty;  /* as arm_drive last set it */
+
+static struct {
+    unsigned lift_off; /* the arm may hang still at any duty below this one */
+    float mean_duty;   /* smoothed, and never below lift_off */
+    float answered;    /* mean_duty when the reading last changed */
+    int32_t reading;
+    int32_t periods; /* since mean_duty first went far from `answered` */
+} response;
 
 static struct {
     int32_t periods, low, high, sum;
@@ -88,10 +103,36 @@ void arm_zero(void)
     counts -= (watch.sum + half) / STILL_PERIODS;
 }
 
+void arm_note_lift_off(void)
+{
+    response.lift_off = duty;
+    response.mean_duty = response.answered = (float)duty;
+    response.periods = 0;
+}
+
+/* The duty is compared with its value at the last change of the reading, and not with the last
+ * period's, so an input that creeps is caught as well as one that jumps. */
+cause_t arm_check_response(void)
+{
+    unsigned pushing = duty > response.lift_off ? duty : response.lift_off;
+    response.mean_duty += ((float)pushing - response.mean_duty) / SMOOTHING;
+    if (raw != response.reading) {
+        response.reading = raw;
+        response.periods = 0;
+        /* An input that is already at its limit cannot move further, yet no arm rests there. */
+        response.answered = response.mean_duty < HOLDING_DUTY ? response.mean_duty : HOLDING_DUTY;
+    }
+    float change = response.mean_duty - response.answered;
+    if (response.periods > 0 || change > FAR_DUTY || change < -FAR_DUTY)
+        response.periods++;
+    return response.periods < FROZEN_PERIODS ? NONE : FROZEN;
+}
+
 void arm_drive(float volts)
 {
     /* Volts are an RMS value, so duty goes with their square. NaN fails the first comparison. */
     float share = volts > 0.0f ? volts / MAX_VOLTS : 0.0f;
     share = share < 1.0f ? share : 1.0f;
-    board_motor((unsigned)(FULL_DUTY * share * share + 1e-4f));
+    duty = (unsigned)(FULL_DUTY * share * share + 1e-4f);
+    board_motor(duty);
 }

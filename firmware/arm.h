@@ -23,6 +23,12 @@ bool arm_is_still(void);
 /* Take the mean angle of that second as zero. */
 void arm_zero(void);
 
+/* Note that the present duty has just lifted the hanging arm. */
+void arm_note_lift_off(void);
+
+/* Whether the reading still responds to the motor. Call it once a period, after lift-off. */
+cause_t arm_check_response(void);
+
 /* Set the motor as the vendor's library does. Anything but a positive number turns it off. */
 void arm_drive(float volts);
 

@@ -59,6 +59,14 @@ static void start_clock(void)
     wait_for_pmc(PMC_SR_MCKRDY);
 }
 
+/* Keep each RAM bank connected to the last master that used it. Klipper's port to this chip
+ * reports that, as a reset leaves the bus matrix, every access to RAM costs one more cycle. */
+static void speed_up_ram(void)
+{
+    for (unsigned bank = 0; bank < 2; bank++)
+        MATRIX_SCFG(bank) = MATRIX_SCFG_SLOT_CYCLE(64) | MATRIX_SCFG_DEFMSTR_TYPE_LAST;
+}
+
 static void start_timers(void)
 {
     /* WDRPROC stays clear, so that the watchdog resets the motor's timer and pin as well. */
@@ -247,6 +255,7 @@ void board_send(const report_t *reports, size_t count)
 cause_t board_init(void)
 {
     start_clock();
+    speed_up_ram();
     PMC_PCER0 = BIT(ID_UART) | BIT(ID_PIOA) | BIT(ID_TWI0);
     PMC_PCER1 = BIT(ID_TC6 - 32) | BIT(ID_ADC - 32);
     start_pwm();

@@ -11,14 +11,20 @@ give_up() {
 }
 command -v apt-get >/dev/null && [ ! -e "$folder/failed" ] || give_up
 
-echo "arm-none-eabi-gcc is missing: fetching the system's package (about 55 MB) into $folder/"
+echo "arm-none-eabi-gcc is missing: fetching the system's package (55 to 140 MB) into $folder/"
 mkdir -p "$folder/apt/lists/partial" && cd "$folder/apt" || give_up
 apt="apt-get -qq -o Dir::State::Lists=$PWD/lists -o Dir::Cache=$PWD -o APT::Sandbox::User=$(id -un)"
 $apt update 2>/dev/null
-if $apt download gcc-arm-none-eabi binutils-arm-none-eabi; then
-    for package in *.deb; do dpkg-deb -x "$package" unpacked || rm -rf unpacked; done
-fi
-if echo 'int x;' | unpacked/usr/bin/arm-none-eabi-gcc -c -x c - -o /dev/null; then
+fetch() {
+    $apt download "$@" || return
+    for package in *.deb; do dpkg-deb -x "$package" unpacked && rm "$package" || return; done
+}
+compiles() {
+    echo '#include <stdint.h>' | unpacked/usr/bin/arm-none-eabi-gcc -ffreestanding -c -x c - -o /dev/null
+}
+# From version 15, Debian's compiler takes even stdint.h from picolibc (60 MB more).
+if fetch gcc-arm-none-eabi binutils-arm-none-eabi &&
+    { compiles 2>/dev/null || { fetch picolibc-arm-none-eabi && compiles; }; }; then
     mv unpacked/usr .. && cd .. && rm -rf apt
 else
     cd .. && rm -rf apt && touch failed

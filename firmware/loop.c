@@ -69,14 +69,16 @@ static void wait_for_rest(void)
 
 static void check_gently(void)
 {
-    if (arm_angle() > CHECK_ANGLE)
+    if (arm_angle() > CHECK_ANGLE) {
+        arm_note_lift_off();
         enter(SETTLING);
-    else if (arm_angle() < -CHECK_ANGLE)
+    } else if (arm_angle() < -CHECK_ANGLE) {
         stop(REVERSED);
-    else if (periods >= CHECK_PERIODS)
+    } else if (periods >= CHECK_PERIODS) {
         stop(NO_THRUST);
-    else
+    } else {
         arm_drive(CHECK_VOLTS / CHECK_PERIODS * (float)periods);
+    }
 }
 
 /* The knob sets the far end of the preview, so the controller sees each move coming. */
@@ -128,6 +130,8 @@ static void act(void)
         stop(arm_measure());
     if (active() && phase != ZEROING)
         stop(arm_check_limits());
+    if (phase == RUNNING)
+        stop(arm_check_response());
     if (phase == ZEROING || phase == SETTLING)
         wait_for_rest();
     if (phase == CHECKING)

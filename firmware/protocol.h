@@ -34,6 +34,7 @@ typedef enum {
     RESET,
     CPU_FAULT,
     HANG,
+    FROZEN,
 } cause_t;
 
 typedef struct {

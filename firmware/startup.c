@@ -1,5 +1,6 @@
 /* What runs before main and after a CPU fault, and the little of a C library that gcc expects. */
 #include "board.h"
+#include "dpc.h"
 #include "sam3x.h"
 
 /* From due.ld. */
@@ -17,12 +18,14 @@ static void fault(void)
     }
 }
 
-/* No peripheral interrupt is ever enabled, so the table ends with the core's exceptions. */
+/* No peripheral interrupt is ever enabled, so the table ends with the core's exceptions.
+ * After them, at byte 64 of the image, the host finds the hash that the board must report. */
 __attribute__((section(".vectors"), used)) static const struct {
     uint32_t *stack;
     void (*reset)(void);
     void (*exceptions[14])(void);
-} vectors = {stack_top, reset, {[0 ... 13] = fault}};
+    uint32_t hash;
+} vectors = {stack_top, reset, {[0 ... 13] = fault}, DPC_HASH};
 
 void reset(void)
 {

@@ -9,6 +9,7 @@ import tty
 
 import unicorn
 from unicorn import arm_const
+from virtual_board import Bench
 
 FLASH, FLASH_SIZE, BANK, PAGE = 0x80000, 0x80000, 0x40000, 256
 FLASH_CONTROLLERS = (0x400E0A00, 0x400E0C00)
@@ -16,18 +17,23 @@ FLASH_CONTROLLERS = (0x400E0A00, 0x400E0C00)
 FIXED_WORDS = {0xE000ED00: 0x412FC230, 0x400E0740: 0, 0x400E0940: 0x285E0A60, 0x400E0944: 0}
 RESET_CONTROL = 0x400E1A00
 RETURN = 0x100  # where a routine that bossac runs comes back to
+BOOT_BIT_SECONDS = 0.1  # for which setting a GPNVM bit keeps the flash controller busy
 SOH, EOT, ACK = b"\x01", b"\x04", b"\x06"
 
 
 class Bootloader:
     """It answers only after the port has been at 1200 baud. `flash` holds what was programmed.
 
-    In each of the first `bad_writes` uploads one bit does not stick.
+    A reset starts that program if the boot bit is set, and loses the bit if it is still being
+    written. In each of the first `bad_writes` uploads one bit does not stick. A chip with a `kept`
+    program goes on running it, whatever is uploaded.
     """
 
-    def __init__(self, bad_writes=0):
+    def __init__(self, bad_writes=0, kept=None):
         self.flash = bytearray(b"\x55" * FLASH_SIZE)  # some earlier program
-        self.bad_writes, self.touches, self.gpnvm, self.was_reset = bad_writes, 0, 0b010, False
+        self.bad_writes, self.kept, self.touches, self.gpnvm = bad_writes, kept, 0, 0b010
+        self.program, self._listening, self._command = None, False, b""
+        self._bits_under_way = 0
         self._latch, self._result, self._slow = bytearray(b"\xff" * PAGE), 0, False
         self._cpu = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB)
         self._cpu.mem_map(0, 0x1000)
@@ -50,6 +56,25 @@ class Bootloader:
         os.close(self._ours)
         os.close(self._theirs)
 
+    # A pseudo-terminal has no DTR, and real time would make a test depend on the computer's load.
+    # So both are sent down the line, as commands of our own, and arrive in their proper order.
+
+    def raise_dtr(self):
+        os.write(self._theirs, b"!#")
+
+    def wait(self, seconds):
+        if seconds >= BOOT_BIT_SECONDS:
+            os.write(self._theirs, b".#")
+
+    def _reset(self):
+        self._bits_under_way, self._listening = 0, False
+        if self.gpnvm & 0b010 or self.kept:
+            self.program = Bench(binary=self.kept or bytes(self.flash))
+
+    def _finish_writing(self):
+        self.gpnvm |= self._bits_under_way
+        self._bits_under_way = 0
+
     def _read_flash(self, _cpu, offset, size, _data):
         return int.from_bytes(self.flash[offset : offset + size], "little")
 
@@ -63,6 +88,7 @@ class Bootloader:
             if slow and not self._slow:
                 self.touches += 1
                 self.flash[:], self.gpnvm = b"\xff" * FLASH_SIZE, 0
+                self.program, self._listening, self._command = None, True, b""
             self._slow = slow
             if select.select([self._ours], [], [], 0.005)[0]:
                 data += os.read(self._ours, count - len(data))
@@ -71,14 +97,18 @@ class Bootloader:
         return data
 
     def _serve(self):
-        command = b""
         try:
             while True:
-                command += self._take(1).strip(b"\x80")
-                if command.endswith(b"#"):
-                    if self.touches:
-                        self._obey(command[:-1].decode())
-                    command = b""
+                byte = self._take(1)
+                if self.program:
+                    self.program.write(byte)
+                    if len(self.program.due.chip.uart.incoming) >= 44:  # a command a period
+                        os.write(self._ours, self.program.read(4096))
+                elif self._listening and byte == b"#":
+                    command, self._command = self._command, b""
+                    self._obey(command.decode())
+                else:
+                    self._command += byte.strip(b"\x80")
         except EOFError:
             pass
 
@@ -87,6 +117,10 @@ class Bootloader:
         greetings = {"": b"\n\r>", "N": b"\n\r", "V": b"v1.1 Dec 15 2010 19:25:04\n\r"}
         if letter in greetings:
             os.write(self._ours, greetings[letter])
+        elif letter == "!":
+            self._reset()
+        elif letter == ".":
+            self._finish_writing()
         elif letter in "wo":
             os.write(self._ours, self._load(numbers[0], 4 if letter == "w" else 1))
         elif letter == "W":
@@ -104,7 +138,8 @@ class Bootloader:
     def _load(self, address, count):
         if address in FIXED_WORDS:
             return FIXED_WORDS[address].to_bytes(4, "little")
-        if address - 0x8 in FLASH_CONTROLLERS:  # FSR: ready
+        if address - 0x8 in FLASH_CONTROLLERS:  # FSR: ready, as if polled until it is
+            self._finish_writing()
             return (1).to_bytes(4, "little")
         if address - 0xC in FLASH_CONTROLLERS:  # FRR
             return self._result.to_bytes(4, "little")
@@ -117,7 +152,7 @@ class Bootloader:
             bank = FLASH_CONTROLLERS.index(address - 0x4) * BANK
             self._flash_command(bank, value & 0xFF, value >> 8 & 0xFFFF)
         elif address == RESET_CONTROL:
-            self.was_reset = True
+            self._reset()
         elif address not in FLASH_CONTROLLERS:  # FMR
             self._cpu.mem_write(address, value.to_bytes(4, "little"))
 
@@ -126,7 +161,7 @@ class Bootloader:
         if code == 0x05:
             self.flash[bank : bank + BANK] = b"\xff" * BANK
         elif code == 0x0B:
-            self.gpnvm |= 1 << argument
+            self._bits_under_way = 1 << argument
         elif code in (0x01, 0x03):
             start = bank + argument * PAGE
             self.flash[start : start + PAGE] = self._latch

@@ -70,6 +70,8 @@ def test_a_simulated_model_stays_off_a_real_board(origin):
     board.check_model(fitted, "sim")
     board.check_model({"recorded": {"port": "/dev/ttyACM0"}}, "auto")
     board.check_model({"recorded": {}}, "auto")  # fitted to the user's logs
+    with pytest.raises(InputError, match="simulated"):
+        board.check_model({"recorded": {}, "simulated": True}, "auto")
 
 
 def test_only_the_aeroshield_prefers_a_variable_in_radians(tmp_path):

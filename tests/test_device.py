@@ -20,11 +20,12 @@ import serial
 import virtual_board as board
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from virtual_board import COUNT, HASH, Bench, Pendulum
+from virtual_board import COUNT, Bench, Cause
 
-from tinydpc import device
-from tinydpc.aeroshield import ports, protocol
-from tinydpc.aeroshield.protocol import Cause, Kind, Phase
+from tinydpc import device, models, problem
+from tinydpc.aeroshield import protocol, toolchain
+from tinydpc.aeroshield.board import run as run_on_board
+from tinydpc.aeroshield.protocol import Kind, Phase
 from tinydpc.errors import InputError, JobError
 
 LEVEL = np.full(300, 0.4)
@@ -85,31 +86,67 @@ def test_a_missing_compiler_or_controller_is_named(tmp_path, monkeypatch):
         device.build_image(None, tmp_path)
 
 
+def compiler_with(folder, monkeypatch, script):
+    """Put a compiler first on PATH that runs this line of shell, and then the real one."""
+    wrapper = folder / toolchain.COMPILER
+    wrapper.write_text(f'#!/bin/sh\n{script}\nexec "{shutil.which(toolchain.COMPILER)}" "$@"\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+
+
+def test_a_compiler_that_does_not_know_its_objcopy_builds_the_same_image(tmp_path, monkeypatch):
+    expected = board.image(None).read_bytes()
+    (tmp_path / "objcopy").symlink_to(shutil.which("false"))
+    compiler_with(tmp_path, monkeypatch, 'case "$1" in -print-prog*) echo objcopy; exit; esac')
+    assert device.build_image(None, tmp_path).read_bytes() == expected
+
+
+def test_a_missing_objcopy_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(toolchain, "OBJCOPY", str(tmp_path / "arm-none-eabi-objcopy"))
+    with pytest.raises(InputError, match="objcopy is not on PATH"):
+        device.build_image(None, tmp_path)
+
+
+def test_a_compiler_without_stdint_h_gets_a_cure(tmp_path, monkeypatch):
+    for name in ("stdbool.h", "stddef.h"):
+        (tmp_path / name).touch()
+    compiler_with(tmp_path, monkeypatch, f'set -- -nostdinc -I "{tmp_path}" "$@"')
+    with pytest.raises(InputError, match="picolibc-arm-none-eabi"):
+        device.build_image(None, tmp_path)
+
+
+def test_an_image_tells_the_hash_of_its_controller():
+    assert toolchain.controller_hash(board.image()) == 0x1234ABCD
+    assert toolchain.controller_hash(board.image(None)) == 0
+
+
 # ---- Starting ----
 
 
 def test_the_recording_image_plays_volts_and_refuses_to_close_the_loop():
-    volts, image = wandering(200) + 0.7, board.image(None)
-    options = {"controller_hash": None, "rig": Pendulum()}
-    recording = device.run("emulator", image, volts, mode="input", **options)
+    volts, bench = wandering(200) + 0.7, Bench(binary=board.image(None).read_bytes())
+    recording = bench.record(volts, "input", controller=None)
     assert np.array_equal(recording.u, np.float32(volts))
     assert np.isnan(recording.r).all() and recording.y.max() > 0.3
+    with pytest.raises(InputError, match="cannot close the loop"):
+        bench.record(volts, controller=None)
     with pytest.raises(JobError, match="holds the recording image"):
-        device.run("emulator", image, volts, mode="reference", **options)
+        bench.record(volts)
 
 
 @pytest.mark.parametrize("mode", ["reference", "potentiometer", "input"])
 def test_a_board_with_another_controller_is_refused_before_the_motor_turns(mode):
-    bench = Bench()
-    with pytest.raises(JobError, match="holds controller 1234abcd"):
-        bench.record(LEVEL, mode, controller_hash=HASH + 1)
+    hashes = (word.to_bytes(4, "little") for word in (0x1234ABCD, 0x1234ABCE))
+    bench = Bench(binary=board.image().read_bytes().replace(*hashes))
+    with pytest.raises(JobError, match="holds controller 1234abce"):
+        bench.record(LEVEL, mode)
     assert bench.send_for(3.0).phase == Phase.IDLE and bench.rig.first_on is None
 
 
 @pytest.mark.parametrize("samples", [[], [0.1, np.nan], [np.inf], [1e39], [[0.1], [0.2]]])
 def test_unusable_samples_are_refused(samples):
     with pytest.raises(InputError, match="finite"):
-        device.run("emulator", board.image(), np.array(samples), mode="input", controller_hash=None)
+        Bench().record(samples, "input")
 
 
 def test_boot_noise_and_reports_from_before_the_reset_are_ignored():
@@ -196,7 +233,7 @@ def test_a_soak_across_the_wrap_of_sequence_and_cycle_counter_loses_nothing():
     recording = bench.record(reference)
     note_memory(bench)
     assert_whole_and_right(recording, reference)
-    assert np.nanmax(recording.cycles) < 1000
+    assert recording.cycles < 1000
     growth = (peaks[1] - peaks[0]) * (1 if sys.platform == "darwin" else 1024)
     print(f"{len(reference)} samples, peak memory grew by {growth} bytes")
     assert growth < 4e6 + 120 * len(reference)  # the table, the recording, and the rig's notes
@@ -245,14 +282,13 @@ def test_unplugging_a_real_serial_port_keeps_the_samples_and_the_board_stops_its
     bench.at_sample[100] = lambda _: None
     thread = threading.Thread(target=bridge)
     thread.start()
-    recording = device.run(
-        os.ttyname(theirs), board.image(), LEVEL, mode="reference", controller_hash=HASH
-    )
+    model = models.virtual_rig(problem.load())
+    recording = run_on_board(model, os.ttyname(theirs), board.image(), LEVEL, "reference", None)
     thread.join()
     os.close(theirs)
     assert "Check the USB cable" in recording.stopped
     assert len(recording.y) > 0
-    assert np.array_equal(recording.u, board.expected_inputs(recording.r, recording.y))
+    assert np.array_equal(recording.u[:, 0], board.expected_inputs(*recording.r.T, *recording.y.T))
     assert bench.send_for(1.0).cause == Cause.HOST_SILENT
     assert bench.rig.last_on - bench.injected_at <= 0.25
 
@@ -272,16 +308,16 @@ def test_the_status_line_is_shown_only_on_a_terminal_and_is_wiped(capsys, monkey
 
 def test_a_missing_port_or_a_plain_file_gets_a_cure(tmp_path):
     with pytest.raises(InputError, match="does not exist. Plug in"):
-        ports.connect(str(tmp_path / "ttyACM9"))
+        device.connect(str(tmp_path / "ttyACM9"))
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="does not open as a serial port"):
-        ports.connect(str(tmp_path / "file"))
+        device.connect(str(tmp_path / "file"))
 
 
 def test_a_busy_port_gets_a_cure():
     ours, theirs = os.openpty()
-    with ports.connect(os.ttyname(theirs)), pytest.raises(InputError, match="is in use. Close"):
-        ports.connect(os.ttyname(theirs))
+    with device.connect(os.ttyname(theirs)), pytest.raises(InputError, match="is in use. Close"):
+        device.connect(os.ttyname(theirs))
     os.close(ours)
     os.close(theirs)
 
@@ -292,16 +328,16 @@ def test_a_forbidden_port_gets_a_cure(monkeypatch):
 
     monkeypatch.setattr(serial.serialposix.os, "open", forbid)
     with pytest.raises(InputError, match="dialout"):
-        ports.connect("port")
+        device.connect("port")
 
 
 def test_auto_takes_the_one_programming_port(monkeypatch):
     plugged = [SimpleNamespace(device="native", vid=0x2341, pid=0x003E)]
-    monkeypatch.setattr(ports.list_ports, "comports", lambda: plugged)
+    monkeypatch.setattr(device.list_ports, "comports", lambda: plugged)
     with pytest.raises(InputError, match="No Arduino Due"):
-        ports.find("auto")
+        device.find("auto")
     plugged.append(SimpleNamespace(device="first", vid=0x2341, pid=0x003D))
-    assert ports.find("auto") == "first"
+    assert device.find("auto") == "first"
     plugged.append(SimpleNamespace(device="second", vid=0x2A03, pid=0x003D))
     with pytest.raises(InputError, match="first, second"):
-        ports.find("auto")
+        device.find("auto")

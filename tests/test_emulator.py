@@ -49,7 +49,7 @@ def test_a_slip_in_the_firmware_fails_the_run(slip, tmp_path, monkeypatch):
     monkeypatch.setattr(toolchain, "FIRMWARE", source.parent)
     image = device.build_image(None, tmp_path)
     with pytest.raises(JobError, match=message):
-        device.run("emulator", image, np.ones(5), mode="input", controller_hash=0, rig=Pendulum())
+        device.record(device.emulate(image, Pendulum()), image, np.ones(5), "input")
 
 
 @pytest.mark.parametrize("binary", [b"\0", b"\xff" * 4096, bytes(600_000)], ids=len)
@@ -59,9 +59,11 @@ def test_what_is_not_an_image_is_refused(binary):
 
 
 def test_cycles_are_estimated_from_the_instruction_count_for_some_steps():
-    cycles = Bench().record(np.full(300, board.TAKE_10_000_INSTRUCTIONS)).cycles
-    timed = cycles[np.isfinite(cycles)]
-    assert len(timed) == 300 // emulator.TIMED_EVERY
+    bench, sent = Bench(), []
+    bench.to_host = lambda data: sent.append(data) or data
+    slowest = bench.record(np.full(300, board.TAKE_10_000_INSTRUCTIONS)).cycles
+    timed = np.array([r.cycles for r in protocol.parse(b"".join(sent))[0] if r.cycles])
+    assert len(timed) == 300 // emulator.TIMED_EVERY and slowest == timed.max()
     assert timed / emulator.CYCLES_PER_INSTRUCTION == pytest.approx(10_100, abs=150)
 
 
@@ -77,7 +79,7 @@ def test_a_step_across_the_wrap_of_the_cycle_counter_is_timed_right(monkeypatch)
 
     monkeypatch.setattr(peripherals.CoreTimers, "read", just_before_the_wrap)
     cycles = Bench().record(np.full(100, board.TAKE_10_000_INSTRUCTIONS)).cycles
-    assert np.nanmax(cycles) / emulator.CYCLES_PER_INSTRUCTION == pytest.approx(10_100, abs=150)
+    assert cycles / emulator.CYCLES_PER_INSTRUCTION == pytest.approx(10_100, abs=150)
 
 
 def test_a_rig_that_diverges_ends_the_run_and_keeps_its_samples():

@@ -7,11 +7,11 @@ import shutil
 import numpy as np
 import pytest
 import virtual_board as board
-from virtual_board import COUNT, Bench, Pendulum
+from virtual_board import COUNT, Bench, Cause, Pendulum
 
 from tinydpc import device
-from tinydpc.aeroshield import peripherals, protocol
-from tinydpc.aeroshield.protocol import Cause, Kind, Phase
+from tinydpc.aeroshield import emulator, peripherals, protocol
+from tinydpc.aeroshield.protocol import Kind, Phase
 from tinydpc.errors import JobError
 
 LEVEL = np.full(400, 0.4)
@@ -36,7 +36,7 @@ def assert_stays_off(bench, cause):
 def refusal(bench, cause):
     with pytest.raises(JobError) as error:
         bench.record(LEVEL)
-    assert str(error.value) == protocol.EXPLANATIONS[cause]
+    assert str(error.value) == protocol.EXPLANATIONS[cause.name]
     assert_stays_off(bench, cause)
 
 
@@ -90,7 +90,12 @@ def test_duty_is_the_vendors_square_law_in_8_bits():
     volts += [-3.0, 5.0, 74.1, 1e30]  # unclipped, 74.1 V would wrap to a small count
     bench, duties = Bench(), []
     bench.at_sample[0] = sets("rig", "thrust", 0.0)
-    bench.rig.measure = lambda: np.array(duties.append(bench.shield.duty) or bench.rig.position)
+
+    def measure():
+        duties.append(bench.shield.duty)
+        return np.array(bench.rig.position + len(duties) % 2 * COUNT)  # so that it is not frozen
+
+    bench.rig.measure = measure
     recording = bench.record(volts, mode="input")
     expected = np.floor(255 * (np.clip(volts, 0, 3.7) / 3.7) ** 2 + 1e-4) / 255
     surplus = np.array(duties[-len(volts) :]) - expected
@@ -103,6 +108,22 @@ def test_an_input_that_is_not_a_number_turns_the_motor_off_and_its_flag_arrives(
     recording = bench.record([0.4] * 20 + [board.RETURN_NAN] * 20)
     assert recording.status.tolist() == [0] * 20 + [1] * 20
     assert bench.due.now - bench.rig.last_on > 0.2
+
+
+def test_one_wild_reading_is_left_to_the_controller_and_its_flag_arrives():
+    bench = Bench()
+    bench.at_sample[99] = sets("rig", "sensor_error", 0.3)
+    bench.at_sample[100] = sets("rig", "sensor_error", 0.0)
+    recording = bench.record([0.4] * 100 + [board.FLAG_WILD] + [0.4] * 20)
+    assert recording.stopped is None
+    assert recording.y[100] - recording.y[[99, 101]].mean() == pytest.approx(0.3, abs=0.01)
+    assert recording.status.tolist() == [0] * 100 + [8] + [0] * 20
+
+
+def test_both_banks_of_ram_keep_their_last_master():
+    bench = Bench()
+    bench.send_for(0.3)
+    assert [bench.due.chip.clocks.reg[name] >> 16 for name in ("SCFG0", "SCFG1")] == [1, 1]
 
 
 def test_the_potentiometer_sets_the_reference_through_the_preview():
@@ -127,7 +148,7 @@ def babble(bench):
 
 
 def press_reset(bench):
-    bench.due.reset(peripherals.RESET_PIN, hold=0.1)
+    bench.due.reset(emulator.RESET_PIN, hold=0.1)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +163,7 @@ def test_a_silent_host_or_a_reset_stops_the_motor_in_time(inject, cause, earlies
     bench = Bench()
     bench.at_sample[50] = inject
     recording = bench.record(LEVEL)
-    assert recording.stopped == protocol.EXPLANATIONS[cause]
+    assert recording.stopped == protocol.EXPLANATIONS[cause.name]
     assert len(recording.y) > 50 and np.isfinite(recording.y).all()
     assert earliest <= bench.rig.last_on - bench.injected_at <= latest
     assert_stays_off(bench, cause)
@@ -163,7 +184,7 @@ def test_a_sensor_fault_stops_the_motor_at_the_next_sample(inject, cause, latest
     bench = Bench()
     bench.at_sample[50] = inject
     recording = bench.record(LEVEL)
-    assert recording.stopped == protocol.EXPLANATIONS[cause]
+    assert recording.stopped == protocol.EXPLANATIONS[cause.name]
     assert len(recording.y) == 51 and np.isfinite(recording.y).all()
     # At worst the fault came straight after the last good reading.
     last_good = max(time for time in bench.rig.read_at if time < bench.injected_at)
@@ -192,7 +213,7 @@ def test_a_step_that_nearly_fills_its_period_is_no_fault_and_cuts_no_frame():
 def test_a_step_that_faults_or_overruns_stops_the_motor_in_time(trick, cause, latest):
     bench = Bench()
     recording = bench.record([0.4] * 50 + [trick] + [0.4] * 50)
-    assert recording.stopped == protocol.EXPLANATIONS[cause]
+    assert recording.stopped == protocol.EXPLANATIONS[cause.name]
     assert np.isfinite(recording.y[:50]).all() and len(recording.y) <= 51
     assert (
         0 < bench.rig.last_on - bench.rig.read_at[-1] <= latest
@@ -232,7 +253,7 @@ def test_an_angle_past_its_limit_stops_the_motor_at_that_sample(rate, limit):
     bench.at_sample[0] = push
     recording = bench.record(np.full(300, 1.0), mode="input")
     crossed = bench.injected_at + math.radians(limit) / rate
-    assert recording.stopped == protocol.EXPLANATIONS[Cause.ANGLE_LIMIT]
+    assert recording.stopped == protocol.EXPLANATIONS["ANGLE_LIMIT"]
     assert 0 <= bench.rig.last_on - crossed <= 0.011
     assert_stays_off(bench, Cause.ANGLE_LIMIT)
 
@@ -241,7 +262,7 @@ def test_an_angle_past_its_limit_stops_the_motor_at_that_sample(rate, limit):
 def test_a_stop_or_a_new_host_stops_the_motor_within_two_periods(kind, phase):
     bench = Bench()
     bench.at_sample[50] = lambda b: setattr(b, "to_board", lambda _: protocol.command(kind))
-    assert bench.record(LEVEL).stopped == protocol.EXPLANATIONS[Cause.HOST_STOP]
+    assert bench.record(LEVEL).stopped == protocol.EXPLANATIONS["HOST_STOP"]
     assert bench.rig.last_on - bench.injected_at < 0.02
     assert (bench.report.phase, bench.shield.duty) == (phase, 0)
 

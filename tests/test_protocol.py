@@ -19,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tinydpc.aeroshield import protocol
-from tinydpc.aeroshield.protocol import Cause, Kind, Phase
+from tinydpc.aeroshield.protocol import Kind, Phase
 from tinydpc.aeroshield.toolchain import FIRMWARE
 
 SUPPORT = Path(__file__).parent / "board"
@@ -136,19 +136,22 @@ def test_a_command_is_laid_out_as_documented():
     assert frame == sealed(bytes.fromhex("c5 04 0302 0d0c0b0a 0000803f 000000c0") + bytes(24))
 
 
-@pytest.mark.parametrize(
-    "name, members", [("kind_t", Kind), ("phase_t", Phase), ("cause_t", Cause)]
-)
-def test_c_and_python_number_their_names_alike(name, members):
+def c_names(name):
     body = re.search(r"enum \{([^}]*)\} " + name, (FIRMWARE / "protocol.h").read_text())[1]
-    assert list(enumerate(re.findall(r"\w+", body))) == [(m.value, m.name) for m in members]
+    return re.findall(r"\w+", body)
+
+
+def test_c_and_python_number_their_names_alike():
+    for name, members in (("kind_t", Kind), ("phase_t", Phase)):
+        assert list(enumerate(c_names(name))) == [(m.value, m.name) for m in members]
+    assert c_names("cause_t") == protocol.CAUSES
 
 
 def test_every_fault_has_a_message_and_a_row_in_the_manual():
     manual = (FIRMWARE.parent / "docs" / "hardware.md").read_text()
-    for cause in set(Cause) - {Cause.NONE, Cause.FINISHED}:
-        assert cause in protocol.EXPLANATIONS
-        assert f"| {cause.value} | `{cause.name}` |" in manual
+    for code, name in enumerate(c_names("cause_t")[2:], 2):
+        assert protocol.EXPLANATIONS[name]
+        assert f"| {code} | `{name}` |" in manual
 
 
 @settings(derandomize=True)

@@ -4,6 +4,8 @@ import functools
 import math
 import tempfile
 from array import array
+from dataclasses import replace
+from enum import IntEnum
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 
 from tinydpc import device
 from tinydpc.aeroshield import protocol
-from tinydpc.aeroshield.shield import Shield
+from tinydpc.aeroshield.peripherals import Shield
 
 if not device.can_emulate():
     pytest.skip("arm-none-eabi-gcc or unicorn is not installed", allow_module_level=True)
@@ -20,10 +22,12 @@ from tinydpc.aeroshield.emulator import Due, EmulatedPort  # noqa: E402
 
 CONTROLLER = Path(__file__).parent / "board" / "controller"
 HASH = 0x1234ABCD
+Cause = IntEnum("Cause", protocol.CAUSES, start=0)
 COUNT = 2 * math.pi / 4096  # rad
 
 # References at which the test controller misbehaves.
 TRAP, HANG, TAKE_12_MS, TAKE_10_000_INSTRUCTIONS, RETURN_NAN, TAKE_8_MS = range(-1, -7, -1)
+FLAG_WILD = -7
 
 _scratch = tempfile.TemporaryDirectory()
 
@@ -97,10 +101,12 @@ class Bench(EmulatedPort):
                 self.at_sample.pop(self.report.sequence)(self)
         return self.to_host(data)
 
-    def record(self, samples, mode="reference", controller_hash=HASH, **options):
+    def record(self, samples, mode="reference", controller=CONTROLLER, **options):
+        """The run, with r, y and u as vectors."""
         samples = np.asarray(samples, float)
         self._give_up = self.due.now + 60 + len(samples) / 100
-        return device.record(self, samples, mode=mode, controller_hash=controller_hash, **options)
+        run = device.record(self, image(controller), samples, mode, **options)
+        return replace(run, r=run.r[:, 0], y=run.y[:, 0], u=run.u[:, 0])
 
     def send_for(self, seconds, command=b""):
         """Repeat a command every period, past any filter. Returns the board's last report."""

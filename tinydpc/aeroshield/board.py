@@ -1,20 +1,20 @@
 """The board's half of the commands: what may go onto the Due, and its runs as results."""
 
+import contextlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tinydpc import codegen, device, models, newton, run_experiment
-from tinydpc.aeroshield.protocol import PERIOD
-from tinydpc.aeroshield.shield import MAX_VOLTS
+from tinydpc.aeroshield.protocol import MAX_VOLTS, PERIOD
 from tinydpc.arrays import Array
 from tinydpc.control.controller import Controller
 from tinydpc.control.region import survey
 from tinydpc.control.rig import Rig
 from tinydpc.errors import InputError
-from tinydpc.export import fixed
 from tinydpc.logs.runs import Run
 from tinydpc.problem import Problem
 
@@ -32,8 +32,7 @@ def check(p: Problem) -> None:
         return
     if (len(p.inputs), len(p.outputs), p.period) != (1, 1, PERIOD) or p.measured:
         raise InputError(
-            "the AeroShield has one input, one output, no measured disturbance and a period of "
-            f"{PERIOD} s"
+            "an AeroShield has one input, one output, no measured disturbance, a period of 0.01 s"
         )
     ((u_name, u),), ((y_name, y),) = p.inputs.items(), p.outputs.items()
     angles = [limit for limit in p.states[y.state].limits if np.isfinite(limit)] if y.state else []
@@ -53,11 +52,12 @@ def check(p: Problem) -> None:
 
 def check_model(fitted: Mapping[str, Any], port: str) -> None:
     """Keep a controller off a real board if its model, a model.json, describes a simulation."""
-    if port not in VIRTUAL and (origin := fitted["recorded"].get("port")) in VIRTUAL:
+    if port not in VIRTUAL and (
+        fitted.get("simulated") or fitted["recorded"].get("port") in VIRTUAL
+    ):
         raise InputError(
-            f"the model was fitted to a simulated recording (port {origin}), so its controller "
-            f"stays off a real board. Record the real rig with `tinydpc identify --port {port}`, "
-            "or give its logs with --data; then train again."
+            "the model describes a simulated rig, so its controller stays off a real board. Record "
+            f"the real rig with `tinydpc identify --port {port}`, or give its logs with --data."
         )
 
 
@@ -89,49 +89,46 @@ def image(p: Problem, out: Path | str, c: Controller) -> Path:
 
 def flash(p: Problem, out: Path | str, c: Controller, port: str) -> Path:
     """Build the controller's image, and write it to the board if the port is a real one."""
-    built = image(p, out, c)
-    if port not in VIRTUAL:
-        device.flash(built, port)
-    return built
+    return _put(image(p, out, c), port)
 
 
 def recorder(out: Path, port: str) -> Path:
     """The image that records open-loop experiments, built and put on the port."""
-    built = device.build_image(None, out / "recorder")
+    return _put(device.build_image(None, out / "recorder"), port)
+
+
+def _put(image: Path, port: str) -> Path:
     if port not in VIRTUAL:
-        device.flash(built, port)
-    return built
+        device.flash(image, port)
+    return image
 
 
 def excite(model: models.Model, port: str, image: Path, seed: int) -> Run:
     """One identification experiment. On the emulator, `model` is the rig."""
     u = run_experiment.excitation(model.problem, survey(model), np.random.default_rng(seed))
     rig = run_experiment.make_rig(model, seed)
-    return run(model, port, image, u[:, 0], mode="input", controller_hash=None, rig=rig)
+    return run(model, port, image, u[:, 0], "input", rig)
 
 
 def follow(
     model: models.Model, c: Controller, r: Array, knob: bool, rig: Rig, port: str, out: Path
 ) -> Run:
     """A closed-loop run along r, or for as long with the potentiometer as the reference."""
-    return run(
-        model,
-        port,
-        image(model.problem, out, c),
-        r[:, 0],
-        mode="potentiometer" if knob else "reference",
-        controller_hash=fixed.quantise(c).hash,
-        rig=rig,
-        span=tuple(model.problem.setpoints[0]),
-    )
+    mode: device.Mode = "potentiometer" if knob else "reference"
+    return run(model, port, image(model.problem, out, c), r[:, 0], mode, rig)
 
 
-def run(model: models.Model, port: str, image: Path, samples: Array, **options: Any) -> Run:
-    """A run of the firmware, real or emulated; `options` are those of `device.run`."""
-    got = device.run(port, image, samples, **options)
-    r, y, u = got.r[:, None], got.y[:, None], got.u[:, None]
-    cycles = float(np.nanmax(got.cycles)) if np.isfinite(got.cycles).any() else None
-    return Run(r, y, u, _states_seen(model, y), got.status, cycles, got.stopped)
+def run(
+    model: models.Model, port: str, image: Path, samples: Array, mode: device.Mode, rig: Rig
+) -> Run:
+    """A run of the firmware, real or emulated; see `device.record`."""
+    line = device.emulate(image, rig) if port == "emulator" else device.connect(device.find(port))
+    try:
+        got = device.record(line, image, samples, mode, model.problem.setpoints[0])
+    finally:
+        with contextlib.suppress(OSError):  # an unplugged port may not even close
+            line.close()
+    return replace(got, x=_states_seen(model, got.y))
 
 
 def _states_seen(model: models.Model, y: Array) -> Array:

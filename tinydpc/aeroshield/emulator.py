@@ -18,13 +18,13 @@ import serial
 import unicorn
 from unicorn import arm_const
 
-from tinydpc.aeroshield.peripherals import MCK, RESET_PIN, Chip, Violation, require
+from tinydpc.aeroshield.peripherals import BYTE_RATE, MCK, Chip, Shield, rejection, require
 from tinydpc.aeroshield.protocol import BAUD, PERIOD
-from tinydpc.aeroshield.shield import Shield
 
 FLASH, FLASH_SIZE = 0x00080000, 512 * 1024
 RAM, RAM_SIZE = 0x20070000, 96 * 1024
 BUSES = ((0x40000000, 0x100000), (0xE0000000, 0x10000))
+RESET_WATCHDOG, RESET_SOFTWARE, RESET_PIN = 2, 3, 4  # RSTTYP
 HARD_FAULT = 3  # its place in the vector table
 BAD_ACCESSES = (
     unicorn.UC_ERR_READ_UNMAPPED,
@@ -41,8 +41,8 @@ RESET_ON_OPEN = 0.205  # seconds for which the USB bridge holds the chip in rese
 class Due:
     """The processor and its memory. `now` is the emulated time in seconds.
 
-    Until `watch_ram` seconds have passed, reading a byte of RAM that was never written is a
-    violation. That check is slow; afterwards such a byte merely holds garbage.
+    Until `watch_ram` seconds have passed, reading a byte of RAM that was never written fails
+    the run. That check is slow; afterwards such a byte merely holds garbage.
     """
 
     def __init__(self, image: bytes, shield: Shield, watch_ram: float = 0.3) -> None:
@@ -57,7 +57,7 @@ class Due:
         self.cpu.mem_write(FLASH, image.ljust(FLASH_SIZE, b"\xff"))
         self.cpu.mem_map(RAM, RAM_SIZE)  # executable, for a network that is kept in RAM
         for base, size in BUSES:
-            self.cpu.mmio_map(base, size, self._on_read, base, self._on_write, base)
+            self.cpu.mmio_map(base, size, self._on_bus, base, self._on_bus, base)
         accesses = unicorn.UC_HOOK_MEM_READ | unicorn.UC_HOOK_MEM_WRITE
         self._watch = self.cpu.hook_add(accesses, self._on_ram, begin=RAM, end=RAM + RAM_SIZE)
         self._watch_until = watch_ram
@@ -80,10 +80,10 @@ class Due:
         end = self.now + seconds
         while self.now < end and not self._failure:
             resets = self.chip.resets
-            if self.now >= resets.due:
-                self.reset(resets.next_type)
+            if resets.reg["RSTC_CR"] or self.now >= resets.due():
+                self.reset(RESET_SOFTWARE if resets.reg["RSTC_CR"] else RESET_WATCHDOG)
             elif self.now < self._asleep_until:
-                self.now = min(self._asleep_until, resets.due, end)
+                self.now = min(self._asleep_until, resets.due(), end)
             else:
                 self._execute()
         if self._failure:
@@ -100,7 +100,7 @@ class Due:
         except unicorn.UcError as error:
             if error.errno in BAD_ACCESSES:
                 place = self.cpu.reg_read(arm_const.UC_ARM_REG_PC)
-                self._fail(Violation(f"the code at {place:#x} uses an unknown address"))
+                self._fail(rejection(f"the code at {place:#x} uses an unknown address"))
             # Address 0, where VTOR points after a reset, mirrors the flash.
             table = self.chip.timers.reg["VTOR"] or FLASH
             (self._pc,) = struct.unpack("<I", self.cpu.mem_read(table + 4 * HARD_FAULT, 4))
@@ -112,8 +112,6 @@ class Due:
         else:
             self._periods += 1
             self.timing = self._periods % TIMED_EVERY == 0
-
-    # What the peripherals may ask for.
 
     def sleep_until(self, time: float) -> None:
         self._asleep_until = time
@@ -127,33 +125,28 @@ class Due:
         require(RAM <= address <= RAM + RAM_SIZE - len(data), "DMA writes outside RAM")
         self.cpu.mem_write(address, data)
 
-    # Unicorn's callbacks, through which an exception cannot pass.
-
     def _fail(self, error: Exception) -> None:
+        """Keep an exception for `run` to raise, since it cannot pass through Unicorn."""
         self._failure = self._failure or error
         self.cpu.emu_stop()
 
-    def _on_read(self, _cpu: Any, offset: int, size: int, base: int) -> int:
+    def _on_bus(self, _cpu: Any, offset: int, size: int, *rest: int) -> int:
+        """`rest` is the bus's base for a read, and the value and the base for a write."""
         try:
-            block, name = self.chip.find(base + offset, size)
-            return block.read(name)
+            block, name = self.chip.find(rest[-1] + offset, size)
+            if len(rest) == 1:
+                return block.read(name)
+            block.write(name, rest[0])
         except Exception as error:
             self._fail(error)
-            return 0
-
-    def _on_write(self, _cpu: Any, offset: int, size: int, value: int, base: int) -> None:
-        try:
-            block, name = self.chip.find(base + offset, size)
-            block.write(name, value)
-        except Exception as error:
-            self._fail(error)
+        return 0
 
     def _on_ram(self, _cpu: Any, access: int, address: int, size: int, *_: Any) -> None:
         place = slice(address - RAM, address - RAM + size)
         if access == unicorn.UC_MEM_WRITE:
             self._written[place] = b"\1" * size
         elif not any(self._written[place]):
-            self._fail(Violation(f"uninitialised RAM is read at {address:#010x}"))
+            self._fail(rejection(f"uninitialised RAM is read at {address:#010x}"))
 
 
 class EmulatedPort(serial.SerialBase):
@@ -178,26 +171,21 @@ class EmulatedPort(serial.SerialBase):
         del waiting[:size]
         return data
 
+    def serve(self, until: Callable[[], bool]) -> None:
+        """Run in real time, behind a pseudo-terminal whose path is printed."""
+        import tty  # not on Windows, where the rest of this file works
 
-def serve(due: Due, until: Callable[[], bool]) -> None:
-    """Run in real time, behind a pseudo-terminal whose path is printed."""
-    import tty  # not on Windows, where the rest of this file works
-
-    port = EmulatedPort(due)
-    ours, theirs = os.openpty()
-    try:
-        tty.setraw(theirs)
-        os.set_blocking(ours, False)
-        print(f"The emulated Due is on {os.ttyname(theirs)} until Ctrl-C.", flush=True)
-        deadline = time.monotonic()
-        while not until():
-            with contextlib.suppress(BlockingIOError):
-                port.write(os.read(ours, int(PERIOD * BAUD / 10)))
-            with contextlib.suppress(BlockingIOError):  # with nobody reading, output is lost
-                os.write(ours, port.read(4096))
-            # Time lost to a busy computer is not made up: the host would seem silent meanwhile.
-            deadline = max(deadline + PERIOD, time.monotonic())
-            time.sleep(max(deadline - time.monotonic(), 0.0))
-    finally:
-        os.close(ours)
-        os.close(theirs)
+        ours, theirs = os.openpty()
+        with os.fdopen(ours), os.fdopen(theirs):
+            tty.setraw(theirs)
+            os.set_blocking(ours, False)
+            print(f"The emulated Due is on {os.ttyname(theirs)} until Ctrl-C.", flush=True)
+            deadline = time.monotonic()
+            while not until():
+                with contextlib.suppress(BlockingIOError):
+                    self.write(os.read(ours, int(PERIOD * BYTE_RATE)))
+                with contextlib.suppress(BlockingIOError):  # with nobody reading, output is lost
+                    os.write(ours, self.read(4096))
+                # Time lost to a busy computer is not made up: the host would seem silent in it.
+                deadline = max(deadline + PERIOD, time.monotonic())
+                time.sleep(max(deadline - time.monotonic(), 0.0))

@@ -1,47 +1,75 @@
-"""Strict models of the SAM3X8E's peripherals, as far as the firmware uses them.
+"""Strict models of the shield and the SAM3X8E's peripherals, as far as the firmware uses them.
 
-Whatever a real chip would get wrong in silence raises a Violation here, and so does whatever is
-not modelled. Bits are written as numbers, apart from firmware/sam3x.h, so that a slip in one
+Whatever a real chip would get wrong in silence fails the run here, and so does whatever is not
+modelled. Bits are written as numbers, apart from firmware/sam3x.h, so that a slip in one
 shows against the other. Times are in seconds.
 """
 
 import math
-from typing import ClassVar, Protocol
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
-from tinydpc.aeroshield.protocol import BAUD
-from tinydpc.aeroshield.shield import FULL_TURN, Shield
+from tinydpc.aeroshield.protocol import BAUD, MAX_VOLTS
+from tinydpc.control.rig import Rig
 from tinydpc.errors import JobError
 
+if TYPE_CHECKING:
+    from tinydpc.aeroshield.emulator import Due
+
+FULL_TURN = 4096  # counts of the angle sensor, and of the potentiometer
 MCK = 84e6
 SLOW_CLOCK = 32768.0
+BYTE_RATE = BAUD / 10
 BRIDGE_BAUD = 2e6 / round(2e6 / BAUD)  # the nearest that the USB bridge can make
-RESET_WATCHDOG, RESET_SOFTWARE, RESET_PIN = 2, 3, 4  # RSTTYP
 URXD, UTXD, TWD0, TWCK0, AD4 = (1 << pin for pin in (8, 9, 17, 18, 22))  # on port A
 MOTOR_SUPPLY, TIOA6 = 1 << 23, 1 << 25  # on port C
 
 
-class Violation(JobError):
-    """The firmware did something that would not work on a real Due."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__(f"The emulated Due rejects this firmware: {what}.")
+def rejection(what: str) -> JobError:
+    return JobError(f"The emulated Due rejects this firmware: {what}.")
 
 
 def require(condition: object, otherwise: str) -> None:
     if not condition:
-        raise Violation(otherwise)
+        raise rejection(otherwise)
 
 
-class Core(Protocol):
-    """What the peripherals see of the processor."""
+@dataclass
+class Shield:
+    """Outlives a reset of the Due, as the real one does. Change a field to inject a fault."""
 
-    now: float
-    timing: bool  # whether instructions are being counted finely
-    skips_polls: bool
+    rig: Rig  # the arm, which starts hanging still; its input is the RMS voltage
+    mounting: int = 3900  # the reading of the hanging arm; the sensor wraps 0.3 rad above it
+    potentiometer: float = 0.5  # 0 to 1
+    has_magnet: bool = True
+    has_sensor: bool = True
+    sda_held: float = 0  # clock pulses that the sensor needs before it lets go of SDA
+    duty: float = 0.0  # of the motor pin, 0 to 1
+    time: float = 0.0  # how far the rig has been advanced, in seconds
 
-    def load(self, address: int, count: int) -> bytes: ...
-    def store(self, address: int, data: bytes) -> None: ...
-    def sleep_until(self, time: float) -> None: ...
+    def advance_to(self, now: float) -> None:
+        if now > self.time:
+            self.rig.advance(MAX_VOLTS * math.sqrt(self.duty), now - self.time)
+            self.time = now
+
+    def drive(self, duty: float, now: float) -> None:
+        if duty != self.duty:
+            self.advance_to(now)
+            self.duty = duty
+
+    def sensor_bytes(self, address: int, now: float) -> bytes:
+        """The AS5600's STATUS or RAW ANGLE register. Bits without a meaning are set."""
+        if address == 0x0B:
+            return bytes([0x67 if self.has_magnet else 0x57])
+        if address != 0x0C:
+            return b""
+        self.advance_to(now)
+        angle = self.rig.measure().item()
+        if not math.isfinite(angle):
+            raise JobError("The simulated rig diverged. Check the model's parameters.")
+        counts = self.mounting + round(angle * FULL_TURN / math.tau)
+        return (0xF000 | counts % FULL_TURN).to_bytes(2, "big")
 
 
 class Peripheral:
@@ -50,34 +78,35 @@ class Peripheral:
     ID: ClassVar[int | None] = None  # its bit in the clock controller, if it needs one
     BASE: ClassVar[int]
     OFFSETS: ClassVar[dict[str, int]]
+    AFTER_RESET: ClassVar[dict[str, int]] = {}  # the other registers start at zero
+    SETS: ClassVar[dict[str, str]] = {}  # registers that set bits of a status word
+    CLEARS: ClassVar[dict[str, str]] = {}
 
     def __init__(self, chip: "Chip") -> None:
         self.chip, self.core, self.shield = chip, chip.core, chip.shield
-        self.reg = dict.fromkeys(self.OFFSETS, 0)
-        self.reset()
-
-    def reset(self) -> None:
-        """Set whatever is not zero after a reset."""
+        self.reg = defaultdict(int, self.AFTER_RESET)
 
     def read(self, name: str) -> int:
         return self.reg[name]
 
     def write(self, name: str, value: int) -> None:
-        self.reg[name] = value
+        if name in self.SETS:
+            self.reg[self.SETS[name]] |= value
+        elif name in self.CLEARS:
+            self.reg[self.CLEARS[name]] &= ~value
+        else:
+            self.reg[name] = value
 
 
 class Clocks(Peripheral):
-    """The power management controller, with the wait states of both flash banks."""
+    """The power management controller, with the wait states of the flash and of the bus matrix."""
 
-    BASE = 0x400E0600
-    OFFSETS = {"PCER0": 0x10, "MOR": 0x20, "PLLAR": 0x28, "MCKR": 0x30, "SR": 0x68}
-    OFFSETS |= {"PCER1": 0x100, "EEFC0_FMR": 0x400, "EEFC1_FMR": 0x600}
-
-    def reset(self) -> None:
-        self.reg.update(MOR=0x8, MCKR=0x1)
-        self.enabled = 0  # one bit for each peripheral ID
-        self.mck = 4e6
-        self.settling = False
+    BASE = 0x400E0400
+    OFFSETS = {"SCFG0": 0x40, "SCFG1": 0x44, "PCER0": 0x210, "MOR": 0x220, "PLLAR": 0x228}
+    OFFSETS |= {"MCKR": 0x230, "SR": 0x268, "PCER1": 0x300, "EEFC0_FMR": 0x600, "EEFC1_FMR": 0x800}
+    AFTER_RESET = {"MOR": 0x8, "MCKR": 0x1}
+    SETS = {"PCER0": "PCSR0", "PCER1": "PCSR1"}  # one bit for each peripheral ID
+    mck, settling = 4e6, False
 
     def read(self, name: str) -> int:
         if name != "SR":
@@ -87,17 +116,14 @@ class Clocks(Peripheral):
         return crystal | locked << 1 | 1 << 3 | 1 << 16
 
     def write(self, name: str, value: int) -> None:
-        if name in ("PCER0", "PCER1"):
-            self.enabled |= value << 32 * (name == "PCER1")
-            return
         require(not self.settling, "a clock is changed before the last change has settled")
         require(name != "MOR" or value >> 16 & 0xFF == 0x37, "CKGR_MOR lacks its key")
         require(name != "PLLAR" or value >> 29 & 1, "CKGR_PLLAR lacks bit 29")
         if name == "MCKR":
             change = value ^ self.reg[name]
             require(not (change & 0x3 and change & 0x70), "clock source and prescaler move at once")
-        self.reg[name] = value
-        self.settling = not name.endswith("FMR")
+        super().write(name, value)
+        self.settling = name in ("MOR", "PLLAR", "MCKR")
 
         main = 12e6 if self.reg["MOR"] & 0x01000001 == 0x01000001 else 4e6
         pll = main * ((self.reg["PLLAR"] >> 16 & 0x7FF) + 1) / max(self.reg["PLLAR"] & 0xFF, 1)
@@ -113,30 +139,25 @@ class Resets(Peripheral):
 
     BASE = 0x400E1A00
     OFFSETS = {"RSTC_CR": 0x00, "RSTC_SR": 0x04, "WDT_CR": 0x50, "WDT_MR": 0x54}
+    AFTER_RESET = {"WDT_MR": 0x3FFF2FFF}
+    locked, fed_at = False, 0.0
 
-    def reset(self) -> None:
-        self.reg.update(RSTC_SR=self.chip.reset_type << 8, WDT_MR=0x3FFF2FFF)
-        self.locked = False
-        self._feed()
-
-    def _feed(self) -> None:
-        self.due = self.core.now + (self.reg["WDT_MR"] & 0xFFF) * 128 / SLOW_CLOCK
-        self.next_type = RESET_WATCHDOG
+    def due(self) -> float:
+        """When the watchdog will reset the chip, unless it is fed."""
+        return self.fed_at + (self.reg["WDT_MR"] & 0xFFF) * 128 / SLOW_CLOCK
 
     def write(self, name: str, value: int) -> None:
         if name == "RSTC_CR":
             require(value & 0xFF000005 == 0xA5000005, "a reset lacks its key or spares peripherals")
-            self.due, self.next_type = self.core.now, RESET_SOFTWARE
             self.core.sleep_until(math.inf)
-            return
-        if name == "WDT_MR":
+        elif name == "WDT_MR":
             require(not self.locked, "WDT_MR takes one write only")
             require(value & 0xF000 == 0x2000, "the watchdog would not reset the whole chip")
             require(value >> 16 & 0xFFF >= value & 0xFFF, "an early feed would be an error")
-            self.reg[name], self.locked = value, True
+            self.locked = True
         else:
             require(name == "WDT_CR" and value == 0xA5000001, "the watchdog's key is wrong")
-        self._feed()
+        self.reg[name], self.fed_at = value, self.core.now
 
 
 class CoreTimers(Peripheral):
@@ -145,10 +166,7 @@ class CoreTimers(Peripheral):
     BASE = 0xE0000000
     OFFSETS = {"DWT_CTRL": 0x1000, "CYCCNT": 0x1004, "CSR": 0xE010, "RVR": 0xE014, "CVR": 0xE018}
     OFFSETS |= {"VTOR": 0xED08, "DEMCR": 0xEDFC}
-
-    def reset(self) -> None:
-        self.tick = self.period = math.inf
-        self.polled = False
+    tick, period, polled = math.inf, math.inf, False
 
     def read(self, name: str) -> int:
         now = self.core.now
@@ -181,17 +199,7 @@ class Port(Peripheral):
     OFFSETS |= {"MDER": 0x50, "PUDR": 0x60, "ABSR": 0x70}
     SETS = {"PER": "PSR", "OER": "OSR", "SODR": "ODSR", "MDER": "MDSR", "PUDR": "PUSR"}
     CLEARS = {"PDR": "PSR", "CODR": "ODSR"}
-
-    def reset(self) -> None:
-        self.reg.update(PSR=0xFFFFFFFF, OSR=0, ODSR=0, MDSR=0, PUSR=0)
-
-    def write(self, name: str, value: int) -> None:
-        if name in self.SETS:
-            self.reg[self.SETS[name]] |= value
-        elif name in self.CLEARS:
-            self.reg[self.CLEARS[name]] &= ~value
-        else:
-            self.reg[name] = value
+    AFTER_RESET = {"PSR": 0xFFFFFFFF}
 
     def outputs(self) -> int:
         """The pins that the port itself drives."""
@@ -242,10 +250,7 @@ class Timer(Peripheral):
 
     ID, BASE = 33, 0x40088000
     OFFSETS = {"CCR": 0x00, "CMR": 0x04, "RA": 0x14, "RC": 0x1C}
-
-    def reset(self) -> None:
-        self.duty = 0.0
-        self.restarted = True
+    duty, restarted = 0.0, True
 
     def write(self, name: str, value: int) -> None:
         self.reg[name] = value
@@ -262,16 +267,12 @@ class Timer(Peripheral):
 
 
 class Twi(Peripheral):
-    """TWI0 as a master that reads. THR is left out, so any write to the sensor is a violation."""
+    """TWI0 as a master that reads. THR is left out, so any write to the sensor fails the run."""
 
     ID, BASE = 22, 0x4008C000
     OFFSETS = {"CR": 0x00, "MMR": 0x04, "IADR": 0x0C, "CWGR": 0x10, "SR": 0x20, "RHR": 0x30}
-
-    def reset(self) -> None:
-        self.reg = dict.fromkeys(self.OFFSETS, 0)
-        self.master = self.busy = self.nack = self.stopping = self.last = False
-        self.ready = math.inf  # when the byte under way, or the NACK, arrives
-        self.data = b""
+    master = busy = False  # _start sets the rest of a transfer's state
+    ready = math.inf  # when the byte under way, or the NACK, arrives
 
     def _start(self, single: bool) -> None:
         require(self.master and not self.busy, "the TWI is started while it is off or busy")
@@ -290,7 +291,8 @@ class Twi(Peripheral):
         if name != "CR":
             self.reg[name] = value
         elif value & 0x80:  # SWRST
-            self.reset()
+            self.reg.clear()
+            self.master, self.busy, self.ready = False, False, math.inf
         elif value & 0x01:  # START
             self._start(single=bool(value & 0x02))
         elif value & 0x02:  # STOP
@@ -337,14 +339,11 @@ class Uart(Peripheral):
     OFFSETS = {"CR": 0x00, "MR": 0x04, "BRGR": 0x20, "RPR": 0x100, "RCR": 0x104, "TPR": 0x108}
     OFFSETS |= {"TCR": 0x10C, "RNPR": 0x110, "RNCR": 0x114, "PTCR": 0x120}
 
-    def reset(self) -> None:
+    def __init__(self, chip: "Chip") -> None:
+        super().__init__(chip)
         self.incoming = bytearray()  # still on the line
         self.outgoing = bytearray()  # at the host
-        self.slots = self._slots()
-
-    def _slots(self) -> int:
-        """How many bytes the line could have carried since power-up."""
-        return int(self.core.now * BAUD / 10)
+        self.slots = int(self.core.now * BYTE_RATE)  # bytes that the line could have carried
 
     def _working(self) -> bool:
         if self.reg["CR"] & 0x50 != 0x50 or self.reg["PTCR"] != 0x101:  # RXEN, TXEN; RXTEN, TXTEN
@@ -357,7 +356,7 @@ class Uart(Peripheral):
 
     def update(self) -> None:
         """Move the bytes whose time has come."""
-        count, reg = self._slots() - self.slots, self.reg
+        count, reg = int(self.core.now * BYTE_RATE) - self.slots, self.reg
         if count == 0:
             return
         self.slots += count
@@ -389,24 +388,21 @@ class Uart(Peripheral):
 class Chip:
     """All the peripherals as a reset leaves them, and the bus that reaches them."""
 
-    def __init__(self, core: Core, shield: Shield, reset_type: int) -> None:
-        self.core, self.shield, self.reset_type = core, shield, reset_type
+    def __init__(self, core: "Due", shield: Shield, reset_type: int) -> None:
+        self.core, self.shield = core, shield
         self.clocks, self.resets, self.timers = Clocks(self), Resets(self), CoreTimers(self)
         self.port_a, self.port_c, self.timer = PortA(self), PortC(self), Timer(self)
         self.twi, self.adc, self.uart = Twi(self), Adc(self), Uart(self)
         blocks = [block for block in vars(self).values() if isinstance(block, Peripheral)]
-        self._registers = {
-            block.BASE + offset: (block, name)
-            for block in blocks
-            for name, offset in block.OFFSETS.items()
-        }
+        self._registers = {b.BASE + at: (b, name) for b in blocks for name, at in b.OFFSETS.items()}
+        self.resets.reg["RSTC_SR"], self.resets.fed_at = reset_type << 8, core.now
         self.port_c.update_motor()
 
     def find(self, address: int, size: int) -> tuple[Peripheral, str]:
         """The register at this address, if it may be used now."""
         if size != 4 or address not in self._registers:
-            raise Violation(f"no register of {size} bytes is known at {address:#010x}")
+            raise rejection(f"no register of {size} bytes is known at {address:#010x}")
         block, name = self._registers[address]
-        if block.ID is not None and not self.clocks.enabled >> block.ID & 1:
-            raise Violation(f"{type(block).__name__} is used without its clock")
+        if block.ID and not self.clocks.reg[f"PCSR{block.ID // 32}"] >> block.ID % 32 & 1:
+            raise rejection(f"{type(block).__name__} is used without its clock")
         return block, name

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 BAUD = 115200
 PERIOD = 0.01  # seconds
+MAX_VOLTS = 3.7  # at full duty
 COMMAND_SYNC = 0xC5
 REPORT_SYNC = 0xD5
 COMMAND_VALUES = 8
@@ -38,51 +39,36 @@ class Phase(IntEnum):
     STOPPED = 5
 
 
-class Cause(IntEnum):
-    NONE = 0
-    FINISHED = 1
-    HOST_STOP = 2
-    HOST_SILENT = 3
-    STARVED = 4
-    LATE = 5
-    NO_SENSOR = 6
-    NO_MAGNET = 7
-    JUMP = 8
-    ANGLE_LIMIT = 9
-    SWINGING = 10
-    REVERSED = 11
-    NO_THRUST = 12
-    RESET = 13
-    CPU_FAULT = 14
-    HANG = 15
-
-
-# After these the board has started afresh, and remembers nothing of the run.
-RESTARTS = (Cause.RESET, Cause.CPU_FAULT, Cause.HANG)
-
-EXPLANATIONS: dict[int, str] = {
-    Cause.HOST_STOP: "The board was told to stop. Check that no other program uses its port.",
-    Cause.HOST_SILENT: "The board heard nothing from this computer for 250 ms. "
+# Each cause of a stop, in the order of cause_t, with what the user is told.
+EXPLANATIONS = {
+    "NONE": "",
+    "FINISHED": "",
+    "HOST_STOP": "The board was told to stop. Check that no other program uses its port.",
+    "HOST_SILENT": "The board heard nothing from this computer for 250 ms. "
     "Check the USB cable, and keep the computer awake and lightly loaded.",
-    Cause.STARVED: "The board ran out of reference: too few commands reach it intact. "
+    "STARVED": "The board ran out of reference: too few commands reach it intact. "
     "Try a shorter USB cable, away from the motor's leads.",
-    Cause.LATE: "A control step missed its 10 ms deadline. Export a smaller network.",
-    Cause.NO_SENSOR: "The angle sensor does not answer, or its bus is stuck. "
+    "LATE": "A control step missed its 10 ms deadline. Export a smaller network.",
+    "NO_SENSOR": "The angle sensor does not answer, or its bus is stuck. "
     "Seat the shield and the sensor's cable, then switch all power off and on.",
-    Cause.NO_MAGNET: "The angle sensor finds no magnet. Fix it on the shaft, close to the chip.",
-    Cause.JUMP: "The angle jumped by more than 22 degrees in one sample. "
-    "Check that the magnet is tight on the shaft, and check the sensor's cable.",
-    Cause.ANGLE_LIMIT: "The arm left its range of -60 to 150 degrees. "
+    "NO_MAGNET": "The angle sensor finds no magnet. Fix it on the shaft, close to the chip.",
+    "JUMP": "The angle jumped by more than 22 degrees in one sample. "
+    "Check the magnet, the sensor's cable, and that the sensor's DIR pin does not float.",
+    "ANGLE_LIMIT": "The arm left its range of -60 to 150 degrees. "
     "Ask for a lower reference or voltage, or identify and train again for this rig.",
-    Cause.SWINGING: "The arm did not come to rest in 20 s. Steady it, let it hang, and try again.",
-    Cause.REVERSED: "The angle fell when the motor pushed. If the propeller blows the wrong way, "
-    "swap the motor's leads; otherwise set SENSOR_SIGN to -1 in firmware/arm.c.",
-    Cause.NO_THRUST: "The arm did not move at 1.5 V. "
+    "SWINGING": "The arm did not come to rest in 20 s. Steady it, let it hang, and try again.",
+    "REVERSED": "The angle fell when the motor pushed. If the propeller blows the wrong way, "
+    "swap the motor's leads; else check the sensor's DIR pin, or SENSOR_SIGN in firmware/arm.c.",
+    "NO_THRUST": "The arm did not move at 1.5 V. "
     "Plug in the 12 V adapter, and check that the arm and the propeller turn freely.",
-    Cause.RESET: "The board was reset. Check its power, and that no other program opens its port.",
-    Cause.CPU_FAULT: "The board's processor faulted and restarted. Export and flash again.",
-    Cause.HANG: "The firmware hung and the watchdog restarted it. Export and flash again.",
+    "RESET": "The board was reset. Check its power, and that no other program opens its port.",
+    "CPU_FAULT": "The board's processor faulted and restarted. Export and flash again.",
+    "HANG": "The firmware hung and the watchdog restarted it. Export and flash again.",
+    "FROZEN": "The angle stayed exactly the same while the motor's input moved far. Check "
+    "that the arm is free, the magnet turns with it, and the sensor and the motor have power.",
 }
+CAUSES = list(EXPLANATIONS)
+RESTARTS = ("RESET", "CPU_FAULT", "HANG")  # after these the board remembers nothing of the run
 
 
 class Report(NamedTuple):

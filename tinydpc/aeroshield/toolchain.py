@@ -10,7 +10,7 @@ from tinydpc import ROOT
 from tinydpc.errors import InputError, JobError
 from tinydpc.files import write_atomically
 
-COMPILER = "arm-none-eabi-gcc"
+COMPILER, OBJCOPY = "arm-none-eabi-gcc", "arm-none-eabi-objcopy"
 FIRMWARE = ROOT / "firmware"
 FLAGS = (
     *("-mcpu=cortex-m3", "-mthumb", "-mfloat-abi=soft", "-std=c11", "-O2"),
@@ -28,12 +28,6 @@ def build_image(controller_folder: Path | None, folder: Path) -> Path:
     Without a controller the image can only record open-loop experiments. The ELF file, for a
     debugger, lies beside it.
     """
-    compiler = shutil.which(COMPILER)
-    if compiler is None:
-        raise InputError(
-            f"{COMPILER} is not on PATH. Install it (Debian and Ubuntu: the package "
-            "gcc-arm-none-eabi), or use --port sim, which needs no compiler."
-        )
     controller = controller_folder or FIRMWARE / "recording"
     if not (controller / "dpc.h").is_file():
         raise InputError(f"{controller} holds no dpc.h. Export the controller first.")
@@ -48,13 +42,17 @@ def build_image(controller_folder: Path | None, folder: Path) -> Path:
     with tempfile.TemporaryDirectory() as scratch:
         linked, raw = Path(scratch, elf.name), Path(scratch, image.name)
         paths = ("-I", controller, "-T", FIRMWARE / "due.ld", "-o", linked)
-        _call(compiler, *FLAGS, *paths, *sources, "-lgcc")
-        objcopy = _call(compiler, "-print-prog-name=objcopy").strip()
-        _call(objcopy, "-O", "binary", linked, raw)
+        _call(COMPILER, *FLAGS, *paths, *sources, "-lgcc")
+        _call(OBJCOPY, "-O", "binary", linked, raw)
         write_atomically(elf, linked.read_bytes())
         write_atomically(image, raw.read_bytes())
     write_atomically(stamp, _digest([*inputs, image]))
     return image
+
+
+def controller_hash(image: Path) -> int:
+    """The image's DPC_HASH, which startup.c puts after the vector table. A recorder has 0."""
+    return int.from_bytes(image.read_bytes()[64:68], "little")
 
 
 def _digest(paths: list[Path]) -> str:
@@ -62,8 +60,14 @@ def _digest(paths: list[Path]) -> str:
     return hashlib.sha256(repr((FLAGS, contents)).encode()).hexdigest()
 
 
-def _call(*command: str | Path) -> str:
+def _call(*command: str | Path) -> None:
+    if not shutil.which(command[0]):
+        raise InputError(
+            f"{command[0]} is not on PATH. Install it (Debian and Ubuntu: the package "
+            "gcc-arm-none-eabi), or use --port sim, which needs no compiler."
+        )
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if "stdint.h: No such file" in result.stderr:
+        raise InputError(f"{COMPILER} has no stdint.h. Install picolibc-arm-none-eabi.")
     if result.returncode != 0:
         raise JobError(f"The image for the Due does not build:\n{result.stderr.strip()}")
-    return result.stdout

@@ -35,6 +35,8 @@ unsigned dpc_step(dpc_state *s, const float *y, const float *r, float *u)
     case -6:
         spin(168000);
         break;
+    case -7:
+        return 8; /* a wild reading was skipped */
     }
     return 0;
 }
