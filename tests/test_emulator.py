@@ -91,7 +91,7 @@ def test_a_rig_that_diverges_ends_the_run_and_keeps_its_samples():
 
 def test_the_served_emulator_answers_on_its_terminal_until_ctrl_c():
     script = "import virtual_board as b; b.device.serve(b.image(), b.Pendulum())"
-    command = [sys.executable, "-c", f"import sys; sys.path += [{str(ROOT)!r}]; {script}"]
+    command = [sys.executable, "-c", f"import sys; sys.path.insert(0, {str(ROOT)!r}); {script}"]
     options = {"cwd": Path(__file__).parent, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **options) as server:
         try:
