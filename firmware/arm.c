@@ -19,7 +19,9 @@
 
 /* A sensor counts as frozen when the duty moves far and the reading stays exactly the same. */
 #define FAR_DUTY 3.5f     /* 4 steps of duty or more, which move a free arm by over 40 counts */
-#define FROZEN_PERIODS 40 /* a real arm responds within 15; a hand that holds it trembles sooner */
+#define FROZEN_PERIODS 40 /* in logs of real rigs the arm responds within 12 */
+#define SURGE_DUTY 16     /* a rise that could throw the arm over the top within FROZEN_PERIODS */
+#define SURGE_PERIODS 20  /* a hand that holds the arm still trembles sooner than this */
 #define SMOOTHING 4       /* periods over which the duty is averaged, as the rotor does */
 #define HOLDING_DUTY 128  /* more than it takes to hold the arm level */
 
@@ -119,13 +121,15 @@ cause_t arm_check_response(void)
     if (raw != response.reading) {
         response.reading = raw;
         response.periods = 0;
-        /* An input that is already at its limit cannot move further, yet no arm rests there. */
-        response.answered = response.mean_duty < HOLDING_DUTY ? response.mean_duty : HOLDING_DUTY;
+        response.answered = response.mean_duty;
     }
     float change = response.mean_duty - response.answered;
-    if (response.periods > 0 || change > FAR_DUTY || change < -FAR_DUTY)
+    bool far = change > FAR_DUTY || change < -FAR_DUTY;
+    /* An input that is already at its limit cannot move further, but no free arm rests there. */
+    if (response.periods > 0 || far || response.mean_duty > HOLDING_DUTY)
         response.periods++;
-    return response.periods < FROZEN_PERIODS ? NONE : FROZEN;
+    int32_t patience = change > SURGE_DUTY ? SURGE_PERIODS : FROZEN_PERIODS;
+    return response.periods < patience ? NONE : FROZEN;
 }
 
 void arm_drive(float volts)

@@ -43,10 +43,21 @@ def run_frozen(samples, at, mode="input"):
     return run, at + 1 + (bench.rig.last_on - bench.injected_at) / 0.01
 
 
-@pytest.mark.parametrize("before, after", [(30, 34), (30, 26), (30, 255), (0, 20)])
+@pytest.mark.parametrize("before, after", [(30, 34), (30, 26), (0, 20)])
 def test_a_step_with_no_response_stops_the_motor_within_half_a_second(before, after):
     _, off = run_frozen(volts([before] * 200 + [after] * 200), at=100)
     assert 200 < off <= 250
+
+
+def test_a_surge_with_no_response_is_cut_before_the_arm_goes_over_the_top():
+    bench = Bench()
+    bench.at_sample[300] = holds()
+    run = bench.record(volts([25] * 400 + [90] * 100), "input")
+    assert run.stopped == protocol.EXPLANATIONS["FROZEN"]
+    assert 1.0 < bench.rig.last_on - bench.injected_at <= 1.25
+    for _ in range(100):
+        bench.send_for(0.01)
+        assert bench.rig.position < np.radians(150)
 
 
 def test_an_input_that_creeps_and_chatters_is_caught():
@@ -101,7 +112,7 @@ def test_an_arm_may_hang_still_below_a_wide_dead_band():
 
 
 @settings(max_examples=5)
-@given(st.integers(0, 999), st.sampled_from([1, 2]), st.sampled_from([3, 10, 35]))
+@given(st.integers(0, 999), st.sampled_from([1, 2]), st.sampled_from([3, 10, 19]))
 def test_a_trembling_hand_may_hold_the_arm_whatever_the_input(seed, counts, slowest):
     rng, bench, tremor = random.Random(seed), Bench(), [0]
     while len(tremor) < 600:
@@ -110,6 +121,12 @@ def test_a_trembling_hand_may_hold_the_arm_whatever_the_input(seed, counts, slow
     bench.at_sample[50] = holds(tremor.__getitem__)
     u = np.concatenate([np.full(50, 1.2), np.linspace(1.2, 3.7, 100), np.repeat([3.7, 0, 2], 100)])
     assert bench.record(u, "input").stopped is None
+
+
+def test_a_steadier_hand_may_hold_the_arm_while_the_input_rises_slowly():
+    bench = Bench()
+    bench.at_sample[0] = holds(lambda k: k // 35 % 2)
+    assert bench.record(volts(np.linspace(20, 255, 800)), "input").stopped is None
 
 
 REAL_LOGS = {
