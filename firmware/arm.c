@@ -23,7 +23,7 @@
 #define SURGE_DUTY 16     /* a rise that could throw the arm over the top within FROZEN_PERIODS */
 #define SURGE_PERIODS 20  /* a hand that holds the arm still trembles sooner than this */
 #define SMOOTHING 4       /* periods over which the duty is averaged, as the rotor does */
-#define HOLDING_DUTY 128  /* more than it takes to hold the arm level */
+#define HOLDING_DUTY 160  /* the weakest rig known, the paper's, holds the arm level at 119 */
 
 static int32_t raw;    /* the last reading */
 static int32_t counts; /* from the zero, unwrapped */
