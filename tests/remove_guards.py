@@ -1,6 +1,6 @@
 """Remove each guard in turn, in a copy of the project, and check that a test then fails.
 
-Run it as `python tests/remove_guards.py`. It takes about ten minutes.
+Run it as `python tests/remove_guards.py`. It takes some tens of minutes.
 Words given as arguments select the guards whose file or text holds one of them. Arguments that
 begin with tests/ name the tests to run, in place of all those of the board.
 """
@@ -87,8 +87,7 @@ GUARDS = [
     (BOARD, "angles, TRAVEL", "(), TRAVEL"),
     (BOARD, "low <= value <= high", "value <= high"),
     (BOARD, "u.slew < LEAST_SLEW", "False"),
-    (BOARD, 'fitted.get("simulated") or ', ""),
-    (BOARD, ' or fitted["recorded"].get("port") in VIRTUAL', ""),
+    (BOARD, 'fitted["simulated"]', "False"),
 ]
 
 

@@ -61,17 +61,12 @@ def test_the_limits_are_those_of_the_firmware():
     assert 3.7 * math.sqrt(1 / 255) / 0.01 == pytest.approx(board.LEAST_SLEW, abs=0.05)
 
 
-@pytest.mark.parametrize("origin", ["sim", "emulator"])
-def test_a_simulated_model_stays_off_a_real_board(origin):
-    fitted = {"recorded": {"port": origin, "seed": 0}}
+def test_a_simulated_model_stays_off_a_real_board():
     with pytest.raises(InputError, match="simulated.*`tinydpc identify --port auto`"):
-        board.check_model(fitted, "auto")
-    board.check_model(fitted, "emulator")
-    board.check_model(fitted, "sim")
-    board.check_model({"recorded": {"port": "/dev/ttyACM0"}}, "auto")
-    board.check_model({"recorded": {}}, "auto")  # fitted to the user's logs
-    with pytest.raises(InputError, match="simulated"):
-        board.check_model({"recorded": {}, "simulated": True}, "auto")
+        board.check_model({"simulated": True}, "auto")
+    board.check_model({"simulated": True}, "emulator")
+    board.check_model({"simulated": True}, "sim")
+    board.check_model({"simulated": False}, "auto")
 
 
 def test_only_the_aeroshield_prefers_a_variable_in_radians(tmp_path):

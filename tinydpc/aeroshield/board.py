@@ -52,9 +52,7 @@ def check(p: Problem) -> None:
 
 def check_model(fitted: Mapping[str, Any], port: str) -> None:
     """Keep a controller off a real board if its model, a model.json, describes a simulation."""
-    if port not in VIRTUAL and (
-        fitted.get("simulated") or fitted["recorded"].get("port") in VIRTUAL
-    ):
+    if port not in VIRTUAL and fitted["simulated"]:
         raise InputError(
             "the model describes a simulated rig, so its controller stays off a real board. Record "
             f"the real rig with `tinydpc identify --port {port}`, or give its logs with --data."
