@@ -11,7 +11,6 @@ from scipy.io import savemat
 
 from tinydpc.errors import InputError
 from tinydpc.logs import read_log, read_reference, tables
-from tinydpc.logs.wild import find_wild
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the measured logs are not distributed")
@@ -36,6 +35,13 @@ def write(tmp_path_factory):
 
 def read(path, **columns):
     return read_log(path, ("y", "u"), PERIOD, columns)
+
+
+def timed(stamps, title="time (s)", **options):
+    """A log whose u is the number of each sample."""
+    k = np.arange(len(stamps))
+    data = {title: stamps, "y": np.cos(k), "u": k}
+    return read_log(data, ("y", "u"), PERIOD, any_period=True, **options)
 
 
 def ramp(count):
@@ -65,6 +71,11 @@ SPELLINGS = {
     + "".join(f"2024-01-31 08:00:00.0{k},{y},{u}\n" for k, (y, u) in enumerate(ROWS)),
     "T is a temperature": "T (degC),y,u\n20,0.5,1.25\n21,-0.75,2\n20,1.5,3.5\n",
     "NaN elsewhere": "y,u,spare\n0.5,1.25,nan\n-0.75,2,1\n1.5,3.5,1\n",
+    **{code: "y,u\n0.5,1.25\n-0.75,2\n1.5,3.5\n".encode(code) for code in ("utf-16", "utf-16-le")},
+    "title": "Step test of y, run 3\n\nY\tU\n0,5\t1,25\n\t\n-0,75\t2\n1,5\t3,5\n",
+    "header with its own delimiter": "u y\n1.25,0.5\n2,-0.75\n3.5,1.5\n",
+    "German dates": "Zeit;y;u\n"
+    + "".join(f"31.01.2024 08:00:00,0{k};{y};{u}\n" for k, (y, u) in enumerate(ROWS)),
     "another encoding in a unit": b"y (\xb0),u\n0.5,1.25\n-0.75,2\n1.5,3.5\n",
 }
 
@@ -120,7 +131,7 @@ def test_a_damaged_line_keeps_its_place_in_time(write, damage):
     lines[5] = damage
     log = read(write("\n".join(["y,u", *lines])))
     assert_array_equal(log.values[:, 0], [0, 1, 2, 3, 4, NAN, 6, 7, 8, 9, 10, 11])
-    assert "1 (line 7)" in log.notes[0]
+    assert "1 (line 7)" in log.notes[-1]
 
 
 def test_lines_that_ran_together_count_as_two_samples(write):
@@ -160,6 +171,111 @@ def test_the_time_column_can_be_ignored(write):
     assert len(read(write("t,y,u\n5,1,2\n3,3,4\n"), time="none").values) == 2
 
 
+@pytest.mark.parametrize("text", ["{}Done\n", "Run 3\n{}Done in 5 s\n", "y,u\n{}Done"])
+def test_a_log_of_integers_opens_between_messages(write, text):
+    log = read(write(text.format("512,100\n513,200\n514,300\n515,400\n")))
+    assert_array_equal(log.values, [[512, 100], [513, 200], [514, 300], [515, 400]])
+
+
+def test_a_pulse_of_one_sample_is_kept():
+    data = np.column_stack([np.sin(np.arange(200) / 20)] * 2)
+    data[100] = 50
+    assert_array_equal(read(data).values, data)
+
+
+def test_nan_and_empty_cells_are_missing_values(write):
+    log = read(write("y,u\n1,2\nNaN,3\n4,\n5,6\n7,8\n"))
+    assert_array_equal(log.values, [[1, 2], [NAN, 3], [4, NAN], [5, 6], [7, 8]])
+
+
+@pytest.mark.parametrize(
+    ("title", "step", "period"),
+    [
+        ("time", 0.02, 0.02),
+        ("sec", 0.02, 0.02),
+        ("Zeit (s)", 0.001, 0.001),
+        ("zeit_ms", 25, 0.025),
+        ("time (hr)", 0.5, 1800),
+        ("micros", 10001, PERIOD),
+    ],
+)
+def test_the_time_column_decides_the_period(title, step, period):
+    log = timed(3 + step * np.arange(50), title)
+    assert log.period == period
+    assert_array_equal(log.values[:, 1], np.arange(50))
+
+
+@quick
+@given(
+    seed=st.integers(0, 999),
+    period=st.sampled_from([0.002, 0.007, PERIOD, 0.02, 0.04]),
+    kind=st.sampled_from(["jitter", "batches", "stall"]),
+)
+def test_stamps_that_come_late_lose_no_sample(seed, period, kind):
+    rng, time = np.random.default_rng(seed), period * np.arange(800)
+    stamps = {
+        "jitter": time + period * rng.uniform(0, 0.8, 800),
+        "batches": 0.016 * np.ceil(time / 0.016 + rng.uniform()),
+        "stall": np.maximum(time, (time > time[300]) * (time[307] + time / 1000)),
+    }
+    log = timed(stamps[kind])
+    assert log.period == pytest.approx(period, rel=0 if period == PERIOD else 1e-3)
+    assert_array_equal(log.values[:, 1], np.arange(800))
+
+
+def test_a_pause_in_a_slower_log_stays_a_gap():
+    log = timed(0.025 * np.r_[0:40, 47:90])
+    assert log.period == 0.025
+    assert np.flatnonzero(np.isnan(log.values[:, 0])).tolist() == list(range(40, 47))
+
+
+def test_a_change_of_rate_is_refused():
+    with pytest.raises(InputError, match="rate of sampling changes"):
+        timed(np.cumsum([0.02] * 200 + [0.026] * 300))
+
+
+@pytest.mark.parametrize(
+    ("title", "step", "wrap"),
+    [("micros", 10000, 2**32), ("millis", 10, 2**32), ("ms", 10, 2**16), ("time", 0.01, 86400)],
+)
+def test_a_clock_that_runs_over_goes_on(title, step, wrap):
+    log = timed((wrap + step * np.arange(-20.5, 29)) % wrap, title)
+    assert log.period == PERIOD
+    assert_array_equal(log.values[:, 1], np.arange(50))
+
+
+def test_a_sample_counter_is_named_and_the_period_said_to_be_assumed():
+    log = timed(np.arange(50), "k")
+    assert log.period == PERIOD
+    assert "k (column 1)" in log.notes[0] and "assumed to be 0.01 s" in log.notes[1]
+
+
+@pytest.mark.parametrize(("rows", "y"), [("3:", [2, 3, 4]), (":2", [0, 1]), ("2:4", [1, 2, 3])])
+def test_rows_are_samples_counted_from_one(write, rows, y):
+    path = write("\n\n".join(["A title", "y,u", *ramp(5)]))
+    assert read_log(path, ("y", "u"), PERIOD, rows=rows).values[:, 0].tolist() == y
+
+
+def test_rows_can_leave_out_a_second_record():
+    assert timed(np.r_[0:9, 0:9] / 50, rows="10:").values[:, 1].tolist() == list(range(9, 18))
+
+
+@pytest.mark.parametrize("rows", ["3", "0:", "4:2", "-1:", "1:6", "a:b", "1:4:2"])
+def test_rows_that_cannot_be_taken_are_refused(rows):
+    with pytest.raises(InputError, match="FIRST:LAST, within 1:5"):
+        timed(np.arange(5) / 100, rows=rows)
+
+
+def test_arrays_are_read_in_order_or_as_the_columns_say_and_left_unchanged():
+    data = np.array(ROWS)
+    assert_array_equal(read(data).values, ROWS)
+    assert_array_equal(read(data, y="2", u="1 * 2").values, data[:, ::-1] * [1, 2])
+    assert_array_equal(data, ROWS)
+    for wrong in (np.arange(5), {"y": [1, 2, 3], "u": [1, 2]}, [["a", "b"]]):
+        with pytest.raises(InputError, match="2-D array, or named vectors of one length"):
+            read(wrong)
+
+
 RUN = "time,r,y,u,status\n0,0.5,0.1,1,0\n0.01,,,,\n0.02,0.8,0.2,2,0\n0.03,0.8,0.3,3,0\n"
 
 
@@ -171,24 +287,27 @@ def test_a_run_is_a_log_with_gaps_and_also_a_reference(write):
 @pytest.mark.parametrize(
     ("content", "columns", "message"),
     [
-        ("y,u\n1,2\nNaN,3\n4,5\n", {}, 'line 3: column 1 holds "NaN"'),
+        ("Zeit,y,u\n0,1,2\n.02,1,2\n.04,1,2\n", {}, r"Zeit \(column 1\) rises by 0\.02 a row"),
+        ("time,y,u\n0,1,2\n20,1,2\n40,1,2\n", {}, "rises by 20 a row, in no known unit"),
+        ("time (ticks),y,u\n0,1,2\n.1,1,2\n.2,1,2\n", {}, "no known unit"),
+        ("time (s),y,u\n1,1,2\n1,3,4\n1,5,6\n", {}, "time stands still"),
+        ("Fecha,y,u\n" + "01/02/2024 08:00:00,1,2\n" * 5, {}, "line 2 .* dates as in 2024-01-31"),
+        ("yref,u\n1,2\n3,4\n", {}, 'no column "y"'),
         ("t,y,u\n0,1,2\n0.02,1,2\n0.04,1,2\n", {}, r"every 0\.02 s.* period is 0\.01 s"),
         ("t,y,u\n" + "".join(f"{k * 0.0105},1,2\n" for k in range(50)), {}, r"every 0\.0105 s"),
-        ("t,y,u\n0,1,2\n.01,1,2\n.02,1,2\n0,1,2\n.01,1,2\n", {}, "line 5: time goes back"),
+        ("t,y,u\n0,1,2\n.01,1,2\n.02,1,2\n0,1,2\n.01,1,2\n", {}, "line 5 .*time goes back"),
         ("t,y,u\n0,1,2\n.01,1,2\n.02,1,2\n1e9,1,2\n", {}, "limit of 1,000,000 samples"),
-        ("1,2,3\n4,5,6\n", {}, r"3 column\(s\) and no header"),
-        ("angle,volts\n1,2\n3,4\n", {}, 'no column "y". Its columns are: angle, volts'),
+        ("1,2,3\n4,5,6\n", {}, "columns are: column 1, column 2, column 3"),
+        ("angle,volts\n1,2\n3,4\n", {}, 'no column "y". The columns are: angle .*, volts'),
         ("y,y,u\n1,2,3\n4,5,6\n", {}, r"y \(column 1\) or y \(column 2\)"),
-        ("u y\n1.5,2.5\n3.5,4.5\n", {}, "line 1: the header has 1 names"),
-        ("y,u\n0,5,1,5\n0,6,1,6\n", {}, "2 names but the rows have 4"),
-        ("y\tu\n1,234\t5\n2,345\t6\n", {}, "line 2: .* 1,234 may mark decimals or thousands"),
-        ("y;u\n0,5;1.250\n0,6;1.250\n", {}, "line 2: .* 1.250 may mark decimals or thousands"),
-        ("y,u\n" + "1,2\n" * 9 + "(1),2\n" * 4, {}, "line 11: .* 4 of 13 lines"),
+        ("y,u\n0,5,1,5\n0,6,1,6\n", {}, "2 names for 4 columns"),
+        ("y\tu\n1,234\t5\n2,345\t6\n", {}, "1,234 may mark decimals or thousands"),
+        ("y;u\n0,5;1.250\n0,6;1.250\n", {}, "1.250 may mark decimals or thousands"),
+        ("y,u\n" + "1,2\n" * 9 + "(1),2\n" * 4, {}, "line 11 .* 4 of 13 lines"),
         ("y,u\n1,2\n3,4\n", {"y": "2"}, "column of its own"),
         ("y,u\n1,2\n3,4\n", {"y": "y * pi"}, "FACTOR"),
         ("y,u\n1,2\n3,4\n", {"z": "1"}, '"z" is not a signal'),
         ("y,u\n1,2\n", {}, "fewer than two"),
-        ("y,u\n1.5,2\n3,4\n".encode("utf-16"), {}, "UTF-8"),
         ("", {}, "no table of numbers"),
     ],
 )
@@ -214,7 +333,23 @@ def test_matlab_variables_are_found_by_their_prefix(tmp_path, names):
     others = {name: np.zeros(3) for name in names[2:]}
     y, u = np.transpose(ROWS)
     savemat(tmp_path / "a.mat", {names[0]: y, names[1]: u[:, None], "Ts": 0.01, **others})
-    assert_array_equal(read(tmp_path / "a.mat").values, ROWS)
+    log = read_log(tmp_path / "a.mat", ("y", "u"), PERIOD, prefer={"y": "yrad"})
+    assert_array_equal(log.values, ROWS)
+
+
+def test_a_matlab_variable_in_two_units_is_the_user_s_choice(tmp_path):
+    savemat(tmp_path / "a.mat", {"y": [90, 180], "yrad": [np.pi / 2, np.pi], "u": [5, 6]})
+    with pytest.raises(InputError, match=r"could be y \(column 1\) or yrad"):
+        read(tmp_path / "a.mat")
+    assert_array_equal(read(tmp_path / "a.mat", y="y").values, [[90, 5], [180, 6]])
+
+
+def test_a_matlab_setpoint_is_never_the_output(tmp_path):
+    savemat(tmp_path / "a.mat", {"yref": [1, 2], "u": [5, 6]})
+    with pytest.raises(InputError, match='no column "y"'):
+        read(tmp_path / "a.mat")
+    savemat(tmp_path / "a.mat", {"yref": [1, 2], "ymeas": [3, 4], "u": [5, 6]})
+    assert_array_equal(read(tmp_path / "a.mat").values, [[3, 5], [4, 6]])
 
 
 def test_ambiguous_and_damaged_matlab_files_are_refused(tmp_path):
@@ -228,42 +363,16 @@ def test_ambiguous_and_damaged_matlab_files_are_refused(tmp_path):
         read(path)
 
 
-@quick
-@given(
-    seed=st.integers(0, 999),
-    places=st.sets(st.integers(1, 98), max_size=6),
-    size=st.sampled_from([-0.8, 0.8, 1e6]),
-)
-def test_exactly_the_planted_wild_samples_are_found(seed, places, size):
-    x = np.sin(np.arange(400) / 20) + np.random.default_rng(seed).normal(0, 0.01, 400)
-    planted = sorted(4 * place for place in places)
-    x[planted] += size
-    assert find_wild(x).tolist() == planted
-
-
-def clean_signals():
-    rng = np.random.default_rng(0)
-    k = np.arange(2000)
-    yield "noise", rng.normal(size=2000)
-    yield "quantised noise", np.rint(rng.normal(0, 0.3, 2000))
-    yield "steps", np.repeat(rng.uniform(size=100), rng.integers(2, 40, 100))
-    yield "binary pulses", (rng.uniform(size=2000) < 0.02) * 3.7
-    yield "burst of chatter", np.sin(k / 99) + (abs(k - 900) < 15) * (-1.0) ** k
-    yield "derivative kick", 0.01 * np.sin(k / 99) + (k >= 500) + 10 * (k == 500)
-    yield "off at the end", np.append(2 + 0.3 * np.sin(k / 99), 0)
-
-
-@pytest.mark.parametrize(("name", "signal"), list(clean_signals()))
-def test_real_signals_have_no_wild_samples(name, signal):
-    assert find_wild(signal).size == 0
-
-
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
         ("0.5\n0.8\n1", [0.5, 0.8, 1]),
         ("Setpoint\n0,5\n0,8\n1,5\n", [0.5, 0.8, 1.5]),
         ("time,y\n0,0.5\n0.02,0.8\n0.05,1\n", [0.5, 0.5, 0.8, 0.8, 0.8, 1]),
+        ("sec,r\n0,1\n0.03,2\n", [1, 1, 1, 2]),
+        ("Zeit (ms);r\n0;1\n20;2\n", [1, 1, 2]),
+        ("time,r\n23:59:59.99,1\n00:00:00.01,2\n", [1, 1, 2]),
+        (",r\n0,5\n1,6\n2,7\n", [5, 6, 7]),
         ("t (ms);r\n0;1\n20;1\n20;2\n30;2\n", [1, 1, 2, 2]),
         ("r\n" + "0.1\n0.11\n" * 9 + "9\n0.1\n0.1\n", [0.1, 0.11] * 9 + [9, 0.1, 0.1]),
     ],
@@ -280,13 +389,17 @@ def test_a_reference_for_two_outputs_prefers_the_reference_columns(write):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("r\n0.5\n0.x\n0.8\n", 'line 3: .*"0.x"'),
+        ("r\n0.5\n0.x\n0.8\n", 'line 3 "0.x"'),
         ("r\nn/a\n0.5\n0.8\n", "line 2"),
         ('r\n0.5\n""\n0.8\n', "line 3"),
         ("time,r\n0,1\n1,\n2,1\n", "line 3"),
-        ("time,r\n0,1\n2,2\n1,3\n", "line 4: time goes back"),
+        ("time,r\n0,1\n2,2\n1,3\n", "line 4 .*time goes back"),
         ("time,r\n0,1\n1e7,2\n", "limit of 1,000,000 samples"),
-        ("0,0.5\n5,0.8\n", 'call its column "r"'),
+        ("0,0.5\n5,0.8\n", 'write "time" and "r"'),
+        ("Zeit,r\n0,1\n5,2\n10,2\n", r"Zeit \(column 1\) may be a time"),
+        ("Zeit,r\n0,1\n1,2\n2,2\n", r"Zeit \(column 1\) may be a time"),
+        ("sec,r\n0,1\n5,2\n3,2\n", r"sec \(column 1\) may be a time"),
+        ("time (ticks),r\n0,1\n5,2\n", "unit of time .* is unknown"),
     ],
 )
 def test_an_unusable_reference_is_refused_with_its_cause(write, text, message):
@@ -303,7 +416,7 @@ def test_an_unusable_reference_is_refused_with_its_cause(write, text, message):
         ("aeroshield/LQ_mega.txt", 0.01, {}, 4801, [0, 0.282]),
         ("aeroshield/EMPC_due.txt", 0.01, {}, 4001, [0, 0.038]),
         ("other/floatshield_aprbs.txt", 0.025, {}, 4800, [119.3, 39.09]),
-        ("other/tclab.txt", 1, {"y": "Temperature 2", "u": "Heater 1"}, 600, [19.93, 0]),
+        ("other/tclab.txt", 1, {"y": "Temperature 2", "u": "Heater 1"}, 599, [19.93, 0]),
         ("other/cascaded_tanks.csv", 4, {"y": "yVal", "u": "uVal"}, 1024, [4.9728, 0.97619]),
     ],
 )
@@ -317,14 +430,5 @@ def test_measured_logs_load_whole(name, period, columns, count, first):
 @needs_data
 @pytest.mark.parametrize("name", ["Identification_Data.mat", "Validation_Data.mat"])
 def test_measured_matlab_logs_load_in_radians(name):
-    assert 1 < read(DATA / "aeroshield" / name).values[:, 0].max() < np.pi / 2
-
-
-@needs_data
-def test_dropped_characters_in_a_measured_log_are_caught():
-    path = DATA / "aeroshield" / "EMPC_due.txt"
-    written = np.array([line.split()[0] for line in path.read_text().splitlines()[1:]])
-    caught = np.isnan(read_log(path, ("r", "y", "u"), PERIOD).values[:, 0])
-    # "0.800" became "0.00" on 23 lines. Two are in a row, and two enclose a single good line.
-    assert np.count_nonzero(written[caught] == "0.00") == 21
-    assert np.count_nonzero(written[caught] != "0.00") == 1
+    log = read_log(DATA / "aeroshield" / name, ("y", "u"), PERIOD, prefer={"y": "yrad"})
+    assert 1 < log.values[:, 0].max() < np.pi / 2

@@ -1,31 +1,23 @@
 """Logs and references as signals on a uniform time grid. docs/logs.md describes the files."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from types import MappingProxyType
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tinydpc.arrays import Array
 from tinydpc.errors import InputError
-from tinydpc.logs.columns import (
-    TIME_NAMES,
-    Column,
-    describe,
-    find_signal,
-    find_time,
-    named,
-    parse_spec,
-    place,
-    read_column,
-)
-from tinydpc.logs.tables import MAX_SAMPLES, Table, key, read_table
-from tinydpc.logs.wild import find_wild
+from tinydpc.logs import clock
+from tinydpc.logs.columns import choose, find, parse_spec
+from tinydpc.logs.tables import MAX_SAMPLES, TOO_LONG, UNIT, Source, Table, key, read_table
 
-PERIOD_TOLERANCE = 0.02
 REFERENCE_NAMES = ("r", "ref", "reference", "setpoint")
+COUNTER_NAMES = ("", "k", "n", "i", "index", "sample", "step", "row")
+PLAIN = "Write plain numbers, and dates as in 2024-01-31 08:00:00."
 
 
 @dataclass(frozen=True)
@@ -36,7 +28,7 @@ class Log:
 
 
 def read_log(
-    source: Path,
+    source: Source,
     names: Sequence[str],
     period: float,
     columns: Mapping[str, str] = MappingProxyType({}),
@@ -45,53 +37,36 @@ def read_log(
     any_period: bool = False,
     prefer: Mapping[str, str] = MappingProxyType({}),
 ) -> Log:
-    """The signals `names`, every `period` seconds.
+    """The signals `names`, every `period` seconds or, with `any_period`, at the log's own period.
 
-    `columns` maps a name, or "time", to "NAME [* FACTOR] [+ OFFSET]", where NAME is a header
-    name or a position counted from 1.
+    `columns` maps a name, or "time", to "NAME [* FACTOR] [+ OFFSET]". `rows` is "FIRST:LAST",
+    counted from 1. `prefer` maps a name to one that is looked for first in a .mat file.
     """
-    path = source
-    if rows != ":":
-        raise InputError("Rows cannot be chosen yet.")
     if unknown := set(columns) - {*names, "time"}:
         raise InputError(f'"{min(unknown)}" is not a signal. Choose from time, {", ".join(names)}.')
     titles = [parse_spec(spec)[0] for spec in columns.values()]
-    table = read_table(path, [*names, *titles, *TIME_NAMES])
-    signals, notes = _signal_columns(table, names, columns)
-    clock, has_unit = find_time(table, columns.get("time"), [c.index for c in signals])
-    notes += _note("Skipped lines that hold no sample", table.skipped)
-
-    values = np.column_stack([read_column(table, column) for column in signals])
-    time = _row_times(table, clock, period)
-    damaged = _damaged(table, signals, values) | np.isnan(time) | _out_of_order(time)
-    damaged[-1] |= table.cut_off
-    values[damaged] = np.nan
-    lines = np.array(table.lines)
-    incomplete = np.isnan(values).any(axis=1)
-    # So much damage is a format that was misunderstood, and not a few bytes lost.
-    if damaged.sum() > max(3, 0.2 * len(lines)) or incomplete.mean() > 0.5:
-        cure = (
-            f"{incomplete.sum()} of {len(lines)} lines are unusable. Write plain numbers in them."
-        )
-        raise _unreadable(table, int(incomplete.argmax()), cure)
-    notes += _note("Damaged or cut-off lines, read as missing samples", lines[damaged])
-    notes += _note("Lines with empty cells, read as missing values", lines[incomplete & ~damaged])
-
-    for name, signal in zip(names, values.T, strict=True):
-        present = np.flatnonzero(~np.isnan(signal))
-        wild = present[find_wild(signal[present])]
-        signal[wild] = np.nan
-        notes += _note(f"Lines with a wild value of {name}, read as missing", lines[wild])
-
-    if clock:
-        kept = np.flatnonzero(~damaged)
-        values, remarks = _on_grid(table, kept, time[kept], values[kept], period, has_unit)
-        notes += remarks
-    complete = np.flatnonzero(~np.isnan(values).any(axis=1))
-    if len(complete) < 2:
-        raise InputError(f"{path} holds fewer than two complete samples. Record a longer log.")
-    values = values[complete[0] : complete[-1] + 1]
-    return Log(values, tuple(f"{path.name}: {n}" for n in notes), period)
+    table = _chosen_rows(read_table(source, [*names, *titles, *clock.TIME_NAMES]), rows)
+    if not any(table.header) and not columns and len(table.header) == len(names):
+        table = replace(table, header=names)
+        table.notes.append(f"There is no header, so the columns are read as {', '.join(names)}.")
+    taken = [choose(table, name, columns.get(name), prefer.get(name)) for name in names]
+    for name, j in zip(names, taken, strict=True):
+        if taken.count(j) > 1:
+            raise table.error(f"{table.title(j)} is chosen twice. Give {name} a column of its own.")
+        if name not in columns and key(table.header[j]) != key(name):
+            table.notes.append(f"{name} is read from the variable {table.header[j]}.")
+    time, unit = clock.log_time(table, taken, columns.get("time", ""), period)
+    grid, step = _on_grid(table, table.values[:, taken], time, unit / period)
+    _, factors, offsets = zip(*(parse_spec(columns.get(name, name)) for name in names), strict=True)
+    own = period if step == 1 else float(f"{step * period:.6g}")
+    pace = f"it is sampled every {own:.4g} s, and the problem's period is {period:g} s."
+    table.notes.extend([pace] if own != period else [])
+    if not any_period:
+        if abs(step - 1) > clock.TOLERANCE:
+            raise table.error(f"{pace} Correct the period, or pass any_period=True.")
+        grid = grid[np.linspace(0.5, len(grid) - 0.5, round((len(grid) - 1) * step) + 1, dtype=int)]
+    notes = tuple(f"{Path(table.name).name}: {note}" for note in table.notes)
+    return Log(grid * factors + offsets, notes, own if any_period else period)
 
 
 def read_reference(path: Path, outputs: Sequence[str], period: float) -> Array:
@@ -99,161 +74,73 @@ def read_reference(path: Path, outputs: Sequence[str], period: float) -> Array:
 
     Each break point holds until the next. The last row is the last sample of the run.
     """
-    known = [*REFERENCE_NAMES, *outputs, *(f"r_{name}" for name in outputs), *TIME_NAMES]
-    table = read_table(path, known)
-    signals = _reference_columns(table, outputs)
-    clock, _ = find_time(table, None, [c.index for c in signals])
-    values = np.column_stack([read_column(table, column) for column in signals])
-    time = _row_times(table, clock, period)
-
+    # The output's own name comes last: in a run.csv that column is the measurement.
+    choices = [[f"r_{name}", *REFERENCE_NAMES * (len(outputs) == 1), name] for name in outputs]
+    table = read_table(path, [*chain(*choices), *clock.TIME_NAMES])
+    if not any(table.header) and len(table.header) == len(outputs):
+        table = replace(table, header=outputs)
+    taken = [next((j for n in names if (j := find(table, n)) is not None), -1) for names in choices]
+    if -1 in taken or not len(table.values):
+        cure = f'Under a header, write "time" and "{choices[taken.index(min(taken))][1]}".'
+        raise table.error(f"there is no reference. {table.describe()} {cure}")
+    index, rising = clock.find_time(table, taken)
+    rows = np.arange(len(table.values))
+    for j, title in enumerate(table.header if index is None else ()):
+        counts = key(title) in COUNTER_NAMES and np.ptp(table.values[:, j] - rows) == 0
+        if j not in taken and (j in rising or clock.unit(table, j)) and not counts:
+            raise table.error(f'{table.title(j)} may be a time. Call it "time (s)", or remove it.')
+    values = table.values[:, taken]
+    time = rows.astype(float) * period if index is None else table.values[:, index]
     missing = np.isnan(values).any(axis=1)
     # A run.csv has empty cells where the link lost a sample. The reference before them holds.
-    is_run = clock is not None and named(table, "status") is not None and not missing.all()
-    faulty = np.isnan(time) | (_damaged(table, signals, values) if is_run else missing)
-    if faulty.any():
-        raise _unreadable(table, int(faulty.argmax()), "Correct or remove the line.")
-    _check_order(table, np.arange(len(time)), time)
-    starts = np.rint((time - time[0]) / period)
-    _check_length(table, starts[-1], period)
+    is_run = index is not None and find(table, "status") is not None and not missing.all()
+    if (faulty := ~np.isfinite(time) | np.isinf(values).any(axis=1) | missing & (not is_run)).any():
+        raise table.error(f"this line cannot be read. {PLAIN}", faulty.argmax())
+    unit = 1 if index is None else clock.unit(table, index)
+    if index is not None and not unit and UNIT.search(table.header[index]):
+        raise table.error(f"the unit of {table.title(index)} is unknown. Use s, ms, min or h.")
+    starts = np.rint(clock.elapsed(table, time, rows) * (unit or 1) / period)
+    if starts[-1] >= MAX_SAMPLES:
+        raise table.error(TOO_LONG)
     held = np.searchsorted(starts[~missing], np.arange(starts[-1] + 1), side="right") - 1
     return np.asarray(values[~missing][np.maximum(held, 0)])
 
 
-def _signal_columns(
-    table: Table, names: Sequence[str], specs: Mapping[str, str]
-) -> tuple[list[Column], list[str]]:
-    if not table.header and not specs and table.width == len(names):
-        note = f"There is no header, so the columns are read as {', '.join(names)}."
-        return [Column(j) for j in range(len(names))], [note]
-    signals = [find_signal(table, name, specs.get(name)) for name in names]
-    notes = []
-    for k, (name, column) in enumerate(zip(names, signals, strict=True)):
-        if column.index in [other.index for other in signals[:k]]:
-            raise InputError(
-                f"{table.path}: column {column.index + 1} is chosen for {name} and for another "
-                "signal. Give each signal a column of its own."
-            )
-        title = table.header[column.index] if table.header else name
-        if table.path.suffix.lower() == ".mat" and key(title) != key(name):
-            notes.append(f"{name} is read from the variable {title}.")
-    return signals, notes
+def _chosen_rows(table: Table, rows: str) -> Table:
+    ends, count = re.fullmatch(r"\s*(\d*)\s*:\s*(\d*)\s*", rows), len(table.values)
+    first, last = (int(ends[1] or 1), int(ends[2] or count)) if ends else (0, 0)
+    if rows != ":" and not 1 <= first <= last <= count:
+        raise table.error(f'cannot take the rows "{rows}". Write FIRST:LAST, within 1:{count}.')
+    chosen = slice(first - 1, last)
+    return replace(table, values=table.values[chosen], lines=table.lines[chosen])
 
 
-def _reference_columns(table: Table, outputs: Sequence[str]) -> list[Column]:
-    if not table.header and table.width == len(outputs):
-        return [Column(j) for j in range(len(outputs))]
-    signals = []
-    for output in outputs:
-        # The output's own name comes last: in a run.csv that column is the measurement.
-        choices = [f"r_{output}", *(REFERENCE_NAMES if len(outputs) == 1 else ()), output]
-        index = next((j for name in choices if (j := named(table, name)) is not None), None)
-        if index is None:
-            raise InputError(
-                f"{table.path} has no reference for {output}. {describe(table)} In a header line, "
-                f'call its column "{choices[1]}", and a time column "time".'
-            )
-        signals.append(Column(index))
-    return signals
-
-
-def _row_times(table: Table, clock: Column | None, period: float) -> Array:
-    if clock:
-        return read_column(table, clock, is_time=True)
-    return np.arange(len(table.rows), dtype=np.float64) * period
-
-
-def _damaged(table: Table, signals: list[Column], values: Array) -> NDArray[np.bool_]:
-    """Rows that do not fit the columns, or have text where a number belongs."""
-    damaged = np.zeros(len(values), bool)
-    for k, j in np.argwhere(np.isnan(values)).tolist():
-        damaged[k] |= not table.rows[k] or table.rows[k][signals[j].index] != ""
-    return damaged
-
-
-def _out_of_order(time: Array) -> NDArray[np.bool_]:
-    """Single time stamps that do not lie between their neighbours."""
+def _on_grid(table: Table, values: Array, time: Array, scale: float) -> tuple[Array, float]:
+    """The samples on a uniform grid, and its step. `scale` turns stamps into periods."""
+    timed = np.isfinite(time)
     before, middle, after = time[:-2], time[1:-1], time[2:]
-    return np.pad((before < after) & ((middle < before) | (middle > after)), 1)[: len(time)]
+    timed[1:-1] &= ~((before < after) & timed[2:] & ((middle < before) | (middle > after)))
+    damaged = np.isinf(values).any(axis=1) | ~timed | (table.lines == table.cut_off)
+    values[damaged] = np.nan
+    unusable = np.isnan(values).any(axis=1)
+    # So much damage is a format that was misunderstood, and not a few bytes lost.
+    if damaged.sum() > max(3, 0.2 * len(time)) or unusable.sum() > len(time) / 2:
+        count = f"{unusable.sum()} of {len(time)} lines are unusable like this one."
+        raise table.error(f"{count} {PLAIN}", unusable.argmax())
+    if len(complete := np.flatnonzero(~unusable)) < 2:
+        raise table.error("there are fewer than two complete samples. Record a longer log.")
+    table.note("Damaged or cut-off lines, read as missing", np.unique(table.lines[damaged]))
+    table.note("Lines with empty or NaN cells, read as missing", table.lines[unusable & ~damaged])
 
-
-def _on_grid(
-    table: Table, rows: NDArray[np.intp], time: Array, values: Array, period: float, has_unit: bool
-) -> tuple[Array, list[str]]:
-    """Move each sample to the nearest grid point. No value is interpolated."""
-    if len(time) < 2:
-        return values, []
-    _check_order(table, rows, time)
-    notes = []
-    ticks = (time - time[0]) / period
-    if not has_unit and 750 < np.median(np.diff(ticks)) < 1250:
-        ticks /= 1000
-        notes.append("The time column has no unit. Only milliseconds fit the period.")
-    steps = np.diff(ticks)
-    # Stamps that keep to the grid have phases that add up; stamps that drift across it cancel.
-    phasor = np.exp(2j * np.pi * ticks).mean()
-    keeps_to_grid = abs(phasor) > 0.3
-    _check_period(table, steps, period, keeps_to_grid)
-    _check_length(table, ticks[-1], period)
-
-    # The first stamp has jitter like any other, so the grid takes the mean phase of them all.
-    slots = np.rint(ticks - np.angle(phasor) / (2 * np.pi)).astype(int)
-    slots -= slots[0]
+    kept = complete[0] + np.flatnonzero(timed[complete[0] : complete[-1] + 1])
+    ticks = clock.elapsed(table, time, kept) * scale
+    # A stamp that repeats now and then is a line written twice, and one that often does a batch.
+    if (repeats := np.r_[False, np.diff(ticks[1:]) == 0, False]).mean() <= 0.05:
+        table.note("Lines replaced by the next, at the same time", table.lines[kept[repeats]])
+        kept, ticks = kept[~repeats], ticks[~repeats]
+    slots, step = clock.grid(table, ticks)
+    lost, gaps = slots[-1] + 1 - len(slots), kept[1:][np.diff(slots) > np.diff(kept)]
+    table.note(f"Lines after a gap in time, with {lost} sample(s) missing", table.lines[gaps])
     grid = np.full((slots[-1] + 1, values.shape[1]), np.nan)
-    grid[slots] = values
-    # A slow clock passes over a grid point now and then, with no sample lost.
-    jumps = np.diff(slots)
-    slipped = (jumps == 2) & (steps < 1.5) & (not keeps_to_grid)
-    grid[slots[:-1][slipped] + 1] = values[:-1][slipped]
-
-    lines = np.array(table.lines)[rows[1:]]
-    gaps = (jumps > 1) & ~slipped
-    lost = (jumps[gaps] - 1).sum()
-    notes += _note(f"Lines after a gap in time, with {lost} sample(s) missing in all", lines[gaps])
-    notes += _note("Lines that replace the sample before, at the same time", lines[jumps == 0])
-    return grid, notes
-
-
-def _check_period(table: Table, steps: Array, period: float, keeps_to_grid: bool) -> None:
-    """`steps` are the intervals between time stamps, in periods."""
-    usual = float(np.median(steps))
-    if abs(usual - 1) < 0.25:
-        # The mean is a finer measure than the median, once the long gaps are left out.
-        short = steps[steps < 2.5]
-        count = np.rint(short).sum()
-        if keeps_to_grid or abs(short.sum() - count) <= PERIOD_TOLERANCE * count:
-            return
-        usual = short.sum() / count
-    raise InputError(
-        f"{table.path} is sampled every {usual * period:.4g} s, but the problem's period is "
-        f'{period:g} s. Correct the period, or the unit, as in time = "time * 0.001". '
-        'To ignore the time column, set time = "none".'
-    )
-
-
-def _check_order(table: Table, rows: NDArray[np.intp], time: Array) -> None:
-    for k in np.flatnonzero(np.diff(time) < 0)[:1]:
-        raise InputError(
-            f"{place(table, rows[k + 1])}: time goes back from {time[k]:g} s to {time[k + 1]:g} s. "
-            "Keep one record in a file, in order of time."
-        )
-
-
-def _check_length(table: Table, samples: float, period: float) -> None:
-    if samples >= MAX_SAMPLES:
-        raise InputError(
-            f"{table.path} spans {samples * period:g} s, which is over the limit of "
-            f"{MAX_SAMPLES:,} samples of {period:g} s. Shorten it, or check the unit of time."
-        )
-
-
-def _unreadable(table: Table, row: int, cure: str) -> InputError:
-    cells = " | ".join(table.rows[row])[:80]
-    fault = f'cannot read a sample from "{cells}"' if cells else f"expected {table.width} column(s)"
-    return InputError(f"{place(table, row)}: {fault}. {cure}")
-
-
-def _note(what: str, lines: Iterable[int]) -> list[str]:
-    """A sentence that counts `lines` and lists the first few, or nothing if there are none."""
-    numbers = [str(line) for line in dict.fromkeys(lines)]
-    listed = ", ".join(numbers[:8]) + (", ..." if len(numbers) > 8 else "")
-    return [f"{what}: {len(numbers)} (line {listed})."] if numbers else []
+    grid[slots] = values[kept]
+    return grid, step
