@@ -223,6 +223,17 @@ def test_stamps_that_come_late_lose_no_sample(seed, period, kind):
     assert_array_equal(log.values[:, 1], np.arange(800))
 
 
+@quick
+@given(st.lists(st.sampled_from([0, 0.01, 0.02, 0.004, 1, -1, 1e5, 1e30]), min_size=1, max_size=30))
+def test_any_stamps_give_samples_in_order_or_a_message(steps):
+    try:
+        log = timed(np.cumsum(steps))
+    except InputError:
+        return
+    u = log.values[:, 1]
+    assert log.period > 0 and np.isfinite(u[[0, -1]]).all() and all(np.diff(u[u >= 0]) > 0)
+
+
 def test_a_pause_in_a_slower_log_stays_a_gap():
     log = timed(0.025 * np.r_[0:40, 47:90])
     assert log.period == 0.025
@@ -292,6 +303,7 @@ def test_a_run_is_a_log_with_gaps_and_also_a_reference(write):
         ("time (ticks),y,u\n0,1,2\n.1,1,2\n.2,1,2\n", {}, "no known unit"),
         ("time (s),y,u\n1,1,2\n1,3,4\n1,5,6\n", {}, "time stands still"),
         ("Fecha,y,u\n" + "01/02/2024 08:00:00,1,2\n" * 5, {}, "line 2 .* dates as in 2024-01-31"),
+        ("time,y,u\n" + "1 Feb 2024 08:00:00,1,2\n" * 5, {}, "dates as in 2024-01-31"),
         ("yref,u\n1,2\n3,4\n", {}, 'no column "y"'),
         ("t,y,u\n0,1,2\n0.02,1,2\n0.04,1,2\n", {}, r"every 0\.02 s.* period is 0\.01 s"),
         ("t,y,u\n" + "".join(f"{k * 0.0105},1,2\n" for k in range(50)), {}, r"every 0\.0105 s"),

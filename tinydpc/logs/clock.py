@@ -93,12 +93,10 @@ def grid(table: Table, ticks: Array) -> tuple[Rows, float]:
     """
     if not (step := _usual_step(ticks)) > 0:
         raise table.error(f"the time stands still. {CURE}")
-    if ticks[-1] / step > MAX_SAMPLES * (1 + CLOCK_ERROR):
-        raise table.error(TOO_LONG)
     # Stamps that keep to the problem's grid have phases that add up, whatever their jitter.
     phasor = np.exp(2j * np.pi * ticks).mean()
-    slots = np.rint(ticks - np.angle(phasor) / (2 * np.pi)).astype(int)
-    counts, rows = np.diff(slots), np.arange(len(ticks))
+    slots = np.rint(ticks - np.angle(phasor) / (2 * np.pi))
+    counts, rows = np.diff(slots), np.arange(len(ticks), dtype=float)
     in_phase = abs(phasor) > 0.2 + len(rows) ** -0.5 and max(abs(np.diff(ticks) - counts)) < 0.8
     batch = len(rows) / (1 + np.sum(np.diff(ticks) > step / 4))  # the rows that arrive together
     if not (in_phase and counts.min() == np.median(counts) == 1):
@@ -107,15 +105,16 @@ def grid(table: Table, ticks: Array) -> tuple[Rows, float]:
         # Many gaps that leave the rows on a straight line are the beat of a coarse clock.
         if slots[-1] > rows[-1] + 3 and np.ptp(_line(rows, ticks)[1]) < 1.2 * batch:
             slots = rows
-    slots = slots - slots[0]
+    if (slots := slots - slots[0])[-1] >= MAX_SAMPLES:
+        raise table.error(TOO_LONG)
     step, errors = _line(slots, ticks)
     scatter = np.ptp(np.quantile(errors, [0.1, 0.9]))
     if scatter > 2 + 2 * batch + 0.02 * len(ticks):
         raise table.error("the rate of sampling changes. Resample the log, or choose its rows.")
-    return slots, 1 if _fits(step, 1, scatter / slots[-1] + CLOCK_ERROR) else step
+    return slots.astype(int), 1 if _fits(step, 1, scatter / slots[-1] + CLOCK_ERROR) else step
 
 
-def _line(slots: Rows, ticks: Array) -> tuple[float, Array]:
+def _line(slots: Array, ticks: Array) -> tuple[float, Array]:
     """The step of the best straight line, and each stamp's distance from it in steps."""
     step, start = np.polyfit(slots, ticks, 1)
     return float(step), (ticks - start) / step - slots
@@ -133,7 +132,7 @@ def _usual_step(time: Array) -> float:
     return float(mean if np.mean(steps < mean / 4) > 0.05 else np.median(steps))
 
 
-def _slots(ticks: Array) -> Rows:
+def _slots(ticks: Array) -> Array:
     """Count the periods. The next stamps make up for a late one, but never for a lost sample."""
     lag = ticks - np.arange(len(ticks))
     batch = np.diff(np.flatnonzero(np.r_[True, np.diff(ticks) > 0.5, True])).max()
@@ -141,4 +140,4 @@ def _slots(ticks: Array) -> Rows:
     lost = np.rint(np.diff(lasting)).clip(0)
     # The last stamps have none after them, so they are excused the lateness seen elsewhere.
     lost[-batch:] *= lost[-batch:] > (lag - lasting).max() + 0.5
-    return np.cumsum(np.r_[0, 1 + lost], dtype=int)
+    return np.cumsum(np.r_[0, 1 + lost])

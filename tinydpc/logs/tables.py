@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median, mode
 from typing import Any
@@ -158,6 +159,9 @@ def _marks(name: str, lines: list[str], known: set[str]) -> tuple[str, str]:
     is_single = any(key(line) in known and "," not in line for line in lines)
     choices = ";" * is_single + ",;\t| "
     late = [line for line in lines[len(lines) // 2 :] if re.search(r"\d", line)]  # past the titles
+    for line, d in product(lines, "|\t;,"):  # a delimiter between known names needs no vote
+        if late and d in late[0] and len(known.intersection(map(key, _split(line, d)))) > 1:
+            choices = d
     delimiter = mode([max(choices, key=partial(digits, line)) for line in late] or ",")
     readings = {m: [c for line in lines for c in numbers(line, delimiter, m)] for m in ".,"}
     # Semicolons are how spreadsheets make room for decimal commas, so there a comma wins a tie.
@@ -178,7 +182,7 @@ def _header(
     for i, line in titles.items():
         names = _split(line.lstrip("#%/ "), delimiter)
         words = WORD.findall(re.sub("[#,;|]", " ", line))  # for a header with another delimiter
-        names = words if len(names) == 1 and known.issuperset(map(key, words[:3])) else names
+        names = words if len(names) == 1 and known.issuperset(map(key, words)) else names
         fits = len(names) == width or len(names) > width and delimiter != " "
         score = len(known.intersection(map(key, names))), fits
         if any(names) and (score > best[0] or score == best[0] and i < first):
