@@ -83,8 +83,9 @@ def _schedule(tape: Tape, kept: set[Node], dtype: DTypeLike) -> tuple[list[Call]
     expiry: dict[Node, int] = {}  # the first node that may overwrite that memory
     for index, node in enumerate(nodes):
         owner[node] = owner[node.args[0]] if node.op in VIEWS else node
+        apart = node.op in _NOT_IN_PLACE or node.shape[-1:] == (1,)  # one column is slow in place
         for arg in node.args:
-            expiry[owner[arg]] = index + (node.op in _NOT_IN_PLACE)
+            expiry[owner[arg]] = index + apart
     expiry.update((owner[node], len(nodes)) for node in kept)
 
     calls: list[Call] = []
@@ -131,7 +132,7 @@ def _calls(node: Node, args: list[Buffer], out: Buffer) -> list[Call]:
             return [_copy(a, out[i : i + len(a)]) for a, i in zip(args, node.option, strict=False)]
         case "matmul":
             return _product(args[0], args[1], out)
-        case "sum" if out.ndim == 2 and node.option == (0,):
+        case "sum" if out.ndim == 2 and node.option == (0,):  # a third of the cost of a reduction
             return _product(np.ones((1, len(args[0])), out.dtype), args[0], out)
         case "sum":
             return [(np.add.reduce, args[0], node.option, None, out, True)]

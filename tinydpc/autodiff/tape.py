@@ -158,9 +158,8 @@ def _elementwise(op: str, *values: Tensor) -> Node:
     return tape.record(op, tuple(args), shape)
 
 
-def _clip(x: Tensor, low: Tensor, high: Tensor) -> Node:
-    low, high = -np.inf if low is None else low, np.inf if high is None else high
-    return _elementwise("clip", x, low, high)
+def _clip(x: Tensor, lo: Tensor, hi: Tensor) -> Node:
+    return _elementwise("clip", x, -np.inf if lo is None else lo, np.inf if hi is None else hi)
 
 
 def _where(condition: Tensor, a: Tensor, b: Tensor) -> Node:
