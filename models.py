@@ -22,7 +22,7 @@ from tinydpc.autodiff.replay import Program
 from tinydpc.autodiff.tape import stop_gradient
 from tinydpc.errors import InputError
 from tinydpc.problem import Problem, userplant
-from tinydpc.problem.settings import Network
+from tinydpc.problem.settings import Network, State
 
 Values = Mapping[str, Tensor]  # parameters by name; a learned term has NAME.line, NAME.w0, ...
 RK4_LIMIT = 2.78  # the |eigenvalue| x step beyond which RK4 makes a decaying motion grow
@@ -151,9 +151,7 @@ def unreachable(problem: Problem, r: Array) -> str:
 
 def build(problem: Problem, parameters: Values | None = None, seed: int = 0) -> Model:
     """The problem's plant as it is written, with its guesses where no `parameters` are given."""
-    values = {name: np.array(entry.value) for name, entry in problem.parameters.items()}
-    values |= {name: np.array(np.mean(d.range)) for name, d in problem.disturbances.items()}
-    rng = np.random.default_rng(seed)
+    values, rng = guesses(problem), np.random.default_rng(seed)
     for name, net in problem.networks.items():
         layers = mlp.initialise([len(net.inputs), *net.hidden, len(net.outputs)], rng)
         layers[-1] = (0.1 * layers[-1][0], layers[-1][1])
@@ -161,21 +159,26 @@ def build(problem: Problem, parameters: Values | None = None, seed: int = 0) -> 
         line = np.full((len(net.outputs), len(net.inputs)), float(len(net.inputs) == 1))
         values |= mlp.named(layers, f"{name}.") | {f"{name}.line": line}
     values |= {name: np.array(value, float) for name, value in (parameters or {}).items()}
-    if problem.linear:
-        a, b, c = map(np.array, (problem.linear.a, problem.linear.b, problem.linear.c))
-        x0 = np.resize(problem.linear.x0, (len(a), 1))
-        u0 = np.resize(problem.linear.u0, (b.shape[1], 1))
-        model = _linear(problem, (a, b, c), (x0, u0, c @ x0), problem.discrete)
-    else:
+    if linear := problem.linear:
+        a, b, c = map(np.array, (linear.a, linear.b, linear.c))
+        x0, u0 = np.resize(linear.x0, (len(a), 1)), np.resize(linear.u0, (b.shape[1], 1))
+        matrix = _about((a, b, c), x0, u0, x0 * problem.discrete, c @ x0)
+        model = affine(problem, values, matrix, {})
+    elif problem.plant:
         model = _from_file(problem, values)
+    else:
+        raise InputError("the problem has no equations, so identify needs a log: give --data")
     dead_time = {name: entry.dead_time.value for name, entry in problem.inputs.items()}
-    return replace(model, substeps=problem.substeps or _substeps(model), dead_time=dead_time)
+    return replace(model, substeps=problem.substeps or substeps(model), dead_time=dead_time)
 
 
 def restore(problem: Problem, fitted: Mapping[str, Any]) -> Model:
     """The model that `fitted`, the content of a model.json, describes."""
     errors = {name: e for name, e in fitted.get("standard_errors", {}).items() if e is not None}
-    model = build(problem, fitted["parameters"])
+    if linear := fitted.get("linear"):
+        model = black_box(problem, np.array(linear["matrix"]), linear["slopes"])
+    else:
+        model = build(problem, fitted["parameters"])
     return replace(model, dead_time=fitted.get("dead_time", {}), errors=errors)
 
 
@@ -190,23 +193,57 @@ def for_control(model: Model) -> Model:
     if not model.problem.linearise_at:
         return model
     x, u = model.operating_point(np.array(model.problem.linearise_at)[:, None])
-    point = (x, u, model.output(x, model.parameters))
-    return _linear(model.problem, model.linearise(x, u), point, discrete=True)
-
-
-def _linear(
-    problem: Problem, matrices: tuple[Array, ...], point: tuple[Array, ...], discrete: bool
-) -> Model:
-    """Deviations from the equilibrium (x0, u0, y0) obey the matrices (a, b, c)."""
-    (a, b, c), (x0, u0, y0) = matrices, point
-    drift = (x0 if discrete else 0.0) - a @ x0 - b @ u0
-    return Model(
-        problem,
-        parameters={},
-        dynamics=lambda x, u, p: a @ x + b @ u + drift,
-        output=lambda x, p: c @ x + (y0 - c @ x0),
-        discrete=discrete,
+    linear = affine(model.problem, model.parameters, *expansion(model, x, u))
+    return replace(
+        model, dynamics=linear.dynamics, output=linear.output, discrete=True, actuator=None
     )
+
+
+def expansion(model: Model, x: Array, u: Array) -> tuple[Array, dict[str, Array]]:
+    """The `affine` matrix at (x, u), and its slopes in the parameters and disturbances."""
+
+    def matrix(p: dict[str, Array]) -> Array:
+        matrices = replace(model, parameters=p).linearise(x, u)
+        return _about(matrices, x, u, model.step(x, u, p), model.output(x, p))
+
+    p, slopes = model.parameters, {}
+    for name in [*model.problem.parameters, *model.problem.disturbances]:
+        h = 1e-3 * (abs(p[name]) or 1.0)
+        slopes[name] = (matrix(p | {name: p[name] + h}) - matrix(p | {name: p[name] - h})) / (2 * h)
+    return matrix(p), slopes
+
+
+def black_box(problem: Problem, matrix: Array, slopes: Values) -> Model:
+    """A discrete `affine` plant for a problem with no equations, which is given states to suit."""
+    states = {f"x{i + 1}": State() for i in range(len(matrix) - len(problem.outputs))}
+    problem = replace(problem, states=states, discrete=True)
+    return affine(problem, guesses(problem), matrix, {k: np.array(v) for k, v in slopes.items()})
+
+
+def affine(problem: Problem, nominal: dict[str, Array], matrix: Array, slopes: Values) -> Model:
+    """(dynamics, output) = (matrix + sum of slopes[name] (p[name] - nominal[name])) (x, u, 1)."""
+    nx = len(problem.states)
+
+    def apply(rows: slice, x: Tensor, u: Tensor, p: Values) -> Tensor:
+        def times(m: Array) -> Tensor:
+            return m[rows, :nx] @ x + m[rows, -1:] + (0.0 if u is None else m[rows, nx:-1] @ u)
+
+        moved = [k for k in slopes if p[k] is not nominal[k] and slopes[k][rows].any()]
+        return sum(((p[k] - nominal[k]) * times(slopes[k]) for k in moved), times(matrix))
+
+    dynamics, output = partial(apply, slice(nx)), partial(apply, slice(nx, None))
+    return Model(problem, nominal, dynamics, lambda x, p: output(x, None, p), problem.discrete)
+
+
+def _about(matrices: tuple[Array, ...], x: Array, u: Array, f: Array, y: Array) -> Array:
+    """The `affine` matrix with the slopes (a, b, c) that takes (x, u) to (f, y)."""
+    a, b, c = matrices
+    return np.block([[a, b, f - a @ x - b @ u], [c, np.zeros((len(c), len(u))), y - c @ x]])
+
+
+def guesses(problem: Problem) -> dict[str, Array]:
+    values = {name: np.array(entry.value) for name, entry in problem.parameters.items()}
+    return values | {name: np.array(np.mean(d.range)) for name, d in problem.disturbances.items()}
 
 
 def _from_file(problem: Problem, values: dict[str, Array]) -> Model:
@@ -235,6 +272,7 @@ def _from_file(problem: Problem, values: dict[str, Array]) -> Model:
         cost=partial(call, "cost", 1) if "cost" in functions else None,
     )
     stepper(model, 1)  # recording is what finds an `if` or a math.sin, and says what to write
+    userplant.check(functions, problem, model.guess())
     return model
 
 
@@ -259,7 +297,7 @@ def _fastest(model: Model, x: Array, u: Array) -> tuple[float, int]:
     return np.abs(np.linalg.eigvals(a)).max(), int(np.abs(a * a.T).sum(axis=1).argmax())
 
 
-def _substeps(model: Model) -> int:
+def substeps(model: Model) -> int:
     """Enough RK4 steps a period that |eigenvalue| x step stays under 1 at a plausible state."""
     u = model.problem.input_limits.mean(axis=1, keepdims=True)
     return min(max(math.ceil(_fastest(model, model.guess(), u)[0]), 1), 20)

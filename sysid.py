@@ -1,8 +1,7 @@
-"""System identification: excitation signals, grey-box and neural fits, validation.
+"""System identification: the excitation, the fit, its validation and the model's verdict.
 
-Both fits use multiple shooting. The records are cut into segments, each with an initial state of
-its own, and the segments are simulated side by side as one batch. A short segment cannot drift
-far from the data, so a poor first guess or an unstable plant does not derail the fit.
+A fit minimises the errors of `fit.predictor`, a Kalman filter whose noise levels are fitted with
+the parameters and dead times. docs/identification.md has the equations and the reasons.
 """
 
 from collections.abc import Sequence
@@ -10,24 +9,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from scipy.optimize import least_squares
 
 from tinydpc import models
-from tinydpc.arrays import Array, Tensor
-from tinydpc.autodiff import adamw, rules
-from tinydpc.autodiff.replay import Program
-from tinydpc.errors import JobError
-from tinydpc.fit import uncertainty
+from tinydpc.arrays import Array
+from tinydpc.errors import InputError, JobError
+from tinydpc.fit import evidence, learned, linear
+from tinydpc.fit.predictor import Point, Predictor
+from tinydpc.fit.search import Found, descend
 from tinydpc.logs import records
-from tinydpc.logs.records import Record, Segments
-from tinydpc.problem.settings import UNBOUNDED, Parameter, Problem
-from tinydpc.progress import Progress
+from tinydpc.logs.records import Record
+from tinydpc.problem.settings import Parameter, Problem
 
-SEGMENT = 50  # samples; also how many may be used to choose a validation run's initial state
-PLACES = 32  # in the records, at which the model's stability is examined
-STABLE = -1e-6  # with a growth below this, a free-running simulation can follow a record
+OPENING = 50  # samples that may choose a simulation's first state; also the longest prediction
 HELD_OUT = 0.25  # the share of the last record that validates when no other is given
+WORTHWHILE = 0.98  # a dead time or another state must shrink the errors to this share
+CONTRADICTED = 0.7  # a sign is wrong if the opposite one shrinks the errors to this share
+UNSTABLE = 10  # e-foldings within the log, beyond which a plant cannot have been left alone
+MAX_ORDER = 8
 
 
 def aprbs(samples: int, span: Array, dwell: int, rng: np.random.Generator) -> Array:
@@ -42,270 +40,167 @@ def aprbs(samples: int, span: Array, dwell: int, rng: np.random.Generator) -> Ar
     return np.column_stack(columns)
 
 
-@dataclass(frozen=True)
-class Fit:
-    model: models.Model
-    errors: dict[str, float | None]  # standard errors; None where the data cannot tell
-    notes: list[str]
+def fit(model: models.Model, data: Sequence[Record]) -> Found:
+    """Fit the parameters and dead times that are not `fixed`, and any learned terms."""
+    problem, (data, _) = model.problem, _caught(model, data)
+    names = [name for name, entry in problem.parameters.items() if not entry.fixed]
+    late = {
+        f"dead_time.{k}": u.dead_time.value
+        for k, u in problem.inputs.items()
+        if not u.dead_time.fixed
+    }
+    if problem.networks:
+        if late:  # a network would imitate a dead time, so a linear model finds it first
+            model = replace(model, dead_time=black_box(problem, data).dead_time)
+        return learned.fit(model, data, names)
+    predictor = Predictor(model, data)
+    guess, free = predictor.guess, [*names, *late, *predictor.guess.noise]
+    # The loss has minima at false dead times and at too high a noise, so try more than one start.
+    lags = dict(zip(problem.inputs, problem.period * evidence.lags(predictor), strict=True))
+    starts = [guess, guess.at({name: lags[name.partition(".")[2]] for name in late})]
+    starts = [descend(predictor, each, [*names, *guess.noise], True).point for each in starts]
+    found = _preferred(*(descend(predictor, each, free, True) for each in starts))
+    quiet = {k: 0.01 * v for k, v in list(found.point.noise.items())[: -len(problem.outputs) - 1]}
+    quieter = descend(predictor, found.point.at(quiet), [*names, *late], True)
+    found = min(found, descend(predictor, quieter.point, free, True), key=Found.rms)
+    afresh = descend(predictor, guess, [], True).point.at(found.point.noise)
+    found = _simulated(found, [*names, *late], [afresh])
+    for name in (name for name in late if not late[name]):  # undeclared: it must earn its place
+        starts = [found.point, afresh.at({k: found.point.values[k] for k in late})]
+        starts = [each.at({name: 0.0}) for each in starts]
+        without = _best(predictor, starts, [k for k in found.free if k != name], found.filtered)
+        found = _preferred(without, found)
+    return found
 
 
-def fit(model: models.Model, data: Sequence[Record]) -> Fit:
-    """Fit every parameter that is not `fixed`, and any learned terms, to all records at once."""
-    data = [part for record in data for part in records.unbroken(record)]
-    names = [name for name, entry in model.problem.parameters.items() if not entry.fixed]
-    if model.problem.networks:
-        return Fit(_learn(model, names, records.cut(data, model.problem.identify.rollout)), {}, [])
-    if not names:
-        return Fit(model, {}, [])
-    # Very short segments come first, since they forgive the worst guesses. They also leave the
-    # parameters much freedom, so at first these are drawn towards their guesses.
-    length = _segment_length(_growth(model, data)) // 5
-    short, segments = records.cut(data, length), records.cut(data, 5 * length)
-    x, x_scale = _first_states(model, short)
-    model, x, _ = _shoot(model, names, short, x, x_scale, continuity=3.0, caution=0.5)
-    model = models.build(model.problem, model.parameters)  # the substeps may have changed
-    x_scale = np.maximum(x_scale, x.std(axis=1, keepdims=True))
-    x = x[:, np.isin(short.starts, segments.starts)]
-    # Tight joints make the segments one free-running simulation, which suits only a stable model.
-    joints = (3.0, 10.0, 100.0) if _growth(model, data) < STABLE else (3.0, 3.0, 3.0)
-    for continuity, caution in zip(joints, (0.5, 0.1, 0.01), strict=True):
-        model, x, result = _shoot(model, names, segments, x, x_scale, continuity, caution)
-    rows = -len(names)  # leave the guesses out of the evidence
-    return Fit(model, *uncertainty.standard_errors(names, result.jac[:rows], result.fun[:rows]))
-
-
-def _bounds(entry: Parameter) -> tuple[float, float]:
-    """Unless it is given bounds, a parameter keeps the sign of its first guess."""
-    by_sign = {1.0: (0.0, np.inf), 0.0: UNBOUNDED, -1.0: (-np.inf, 0.0)}
-    return entry.bounds or by_sign[np.sign(entry.value)]
-
-
-def _shoot(
-    model: models.Model,
-    names: list[str],
-    segments: Segments,
-    x: Array,
-    x_scale: Array,
-    continuity: float = 0.0,
-    caution: float = 0.0,
-) -> tuple[models.Model, Array, Any]:
-    """Least squares over the named parameters and the segments' initial states x, (nx, count).
-
-    Each segment has three kinds of residual: its output errors, its end's distance from the next
-    segment's start, and a faint pull of its start towards x, for states that the data never show.
-    Last come the parameters' relative distances from their first guesses, times `caution`.
-    """
-    (nx, count), n = x.shape, len(names)
-    entries = [model.problem.parameters[name] for name in names]
-    scale = np.r_[[abs(entry.value) or 1.0 for entry in entries], np.tile(x_scale[:, 0], count)]
-    joint = continuity * np.isin(np.arange(count), segments.linked) / x_scale
-
-    def residuals(z: Array, nudges: Array) -> Tensor:
-        """(copies, count, rows), with z's parameters and states moved by each row of `nudges`."""
-        copies, start = len(nudges), z[n:].reshape(count, nx).T
-        varied = dict(zip(names, np.repeat(z[:n] + nudges[:, :n], count, axis=0).T, strict=True))
-        moved = np.tile(start, copies) + np.repeat(nudges[:, n:], count, axis=0).T
-        states, y = models.simulate(model, model.bound(moved), np.tile(segments.u, copies), varied)
-        error = np.tile(segments.weight, copies) * (y - np.tile(segments.y, copies))
-        gap = np.tile(joint, copies) * (states[-1] - np.tile(np.roll(start, -1, axis=1), copies))
-        pull = 1e-3 * (moved - np.tile(x, copies)) / x_scale
-        rows = np.vstack([error.reshape(-1, copies * count), gap, pull])
-        return np.clip(np.nan_to_num(rows, nan=1e6), -1e6, 1e6).T.reshape(copies, count, -1)
-
-    def jacobian(z: Array) -> Any:
-        """One batch gives it all, since a start moves only its own segment and one joint."""
-        step = 1e-7 * scale[: n + nx]
-        at, *nudged = residuals(z, np.vstack([0 * step, np.diag(step)]))
-        slopes = (np.array(nudged) - at).transpose(1, 2, 0) / step
-        height, every = slopes.shape[1], np.arange(count)
-        own = sparse.bsr_array((slopes[:, :, n:], every, np.arange(count + 1)))
-        rows = every[:, None] * height + height - 2 * nx + np.arange(nx)
-        columns = np.roll(np.arange(count * nx), -nx)
-        following = sparse.coo_array((-joint.T.ravel(), (rows.ravel(), columns)), shape=own.shape)
-        shared = sparse.csr_array(slopes[:, :, :n].reshape(count * height, n))
-        prior = sparse.csr_array((caution / scale[:n], (range(n), range(n))), shape=(n, len(z)))
-        whole = sparse.vstack([sparse.hstack([shared, own.tocsr() + following]), prior], "csr")
-        return whole if len(z) > 1 else whole.toarray()  # scipy's sparse solver needs two unknowns
-
-    def all_residuals(z: Array) -> Array:
-        drift = (z[:n] - [entry.value for entry in entries]) / scale[:n]
-        return np.append(residuals(z, np.zeros((1, n + nx))), caution * drift)
-
-    low, high = np.array([*map(_bounds, entries), *[UNBOUNDED] * x.size]).T
-    z = np.r_[[model.parameters[name] for name in names], x.T.ravel()]
-    result = least_squares(
-        all_residuals,
-        np.clip(z, low + 1e-6 * scale, high - 1e-6 * scale),
-        jacobian,
-        bounds=(low, high),
-        x_scale="jac",
-        ftol=1e-5,
-        max_nfev=60,
-        tr_options={"maxiter": 400} if len(z) > 1 else {},
+def _preferred(plain: Found, other: Found) -> Found:
+    """The plain fit, unless the other's errors are smaller by more than a trifle or by chance."""
+    return (
+        other if other.rms() < min(WORTHWHILE, 1 - 8 / len(other.errors)) * plain.rms() else plain
     )
-    values = model.parameters | dict(zip(names, map(np.array, result.x[:n]), strict=True))
-    return replace(model, parameters=values), model.bound(result.x[n:].reshape(count, nx).T), result
 
 
-def _first_states(model: models.Model, segments: Segments) -> tuple[Array, Array]:
-    """A first guess at each segment's initial state, and the scale of each state.
+def _best(predictor: Predictor, starts: list[Point], free: list[str], filtered: bool) -> Found:
+    return min((descend(predictor, each, free, filtered) for each in starts), key=Found.rms)
 
-    A measured state is read off the data. Any other is its mean over a short simulation.
+
+def _simulated(found: Found, free: list[str], others: list[Point]) -> Found:
+    """The fit with the filter's gain at zero, if that is safe and clearly simulates better.
+
+    Real equations only approximate, and simulation error puts their accuracy at the low
+    frequencies that control needs. Feedback or a large disturbance would bias it.
     """
-    problem = model.problem
-    x = np.repeat(model.guess(), segments.u.shape[2], axis=1)
-    measured = np.zeros(x.shape, bool)
-    for i, output in enumerate(problem.outputs.values()):
-        if output.state:
-            row, known = list(problem.states).index(output.state), segments.weight[:, i] > 0
-            first = segments.y[known.argmax(axis=0), i, np.arange(x.shape[1])]
-            measured[row] = known.any(axis=0)
-            x[row] = np.where(measured[row], first, x[row])
-    states, _ = models.simulate(model, model.bound(x), segments.u[:10])
-    if not np.all(np.abs(states) < 1e12):
-        raise JobError(
-            "the model diverges with its first guesses, or gives NaN. Check the parameters' values "
-            "and signs, the units, any square root or division in the plant function, and any "
-            "state that is far quicker than the period."
-        )
-    scale = np.maximum(states.std(axis=(0, 2)), 1e-6 * (1 + np.abs(states).mean(axis=(0, 2))))
-    return np.where(measured, x, states.mean(axis=0)), scale[:, None]
+    predictor = found.predictor
+    if not evidence.open_loop(found):
+        return found
+    before = descend(predictor, found.point, [], False)
+    after = _best(predictor, [before.point, *others], free, False)
+    better = np.any(np.nanstd(after.errors, axis=0) < 0.95 * np.nanstd(before.errors, axis=0))
+    drift = np.nanstd(
+        [np.nanmean(part, axis=0) for part in np.array_split(after.errors, 10)], axis=0
+    )
+    calm = drift < np.maximum(0.5 * np.nanstd(after.errors, axis=0), 0.1 * predictor.guess.spread)
+    return after if better and calm.all() else found
 
 
-def _initial_states(model: models.Model, segments: Segments, samples: int) -> tuple[Array, Array]:
-    """The states that explain each segment's first samples best, and the scale of each state."""
-    x, x_scale = _first_states(model, segments.opening(samples))
-    for length in (max(samples // 5, 4), samples):
-        x = _shoot(model, [], segments.opening(length), x, x_scale)[1]
-    return x, x_scale
+def _caught(model: models.Model, data: Sequence[Record]) -> tuple[Sequence[Record], float]:
+    """The records, and the plant's growth along them.
 
-
-@np.errstate(all="ignore")
-def _growth(model: models.Model, data: Sequence[Record]) -> float:
-    """The log of the factor by which the slowest motion grows in a sample, along the data.
-
-    It is the upper quartile over places in the records, each with its state estimated, since a
-    plant such as a reactor is stable at some states and not at others.
+    An unstable plant may lie on an end stop until its regulator has caught it, so each record's
+    first tenth is then left out.
     """
-    stride = max(sum(len(record.u) for record in data) // PLACES, 1)
-    parts = [one.part(k, k + 15) for one in data for k in range(0, len(one.u), stride)]
-    places = records.cut(parts, 15)
-    x, _ = _initial_states(model, places, 15)
-    slopes = [model.linearise(x[:, [i]], places.u[0][:, [i]])[0] for i in range(len(parts))]
-    radii = np.abs(np.linalg.eigvals(np.nan_to_num(slopes))).max(axis=1)
-    return float(np.log(np.percentile(radii, 75)))
+    predictor = Predictor(model, data)
+    growth = predictor.growth(descend(predictor, predictor.guess, [], True, steps=3).point)
+    if growth > UNSTABLE / len(predictor.u):
+        data = [record.part(len(record.u) // 10, len(record.u)) for record in data]
+    return data, growth
 
 
-def _segment_length(growth: float) -> int:
-    """Short enough that an error grows no more than about tenfold along a segment."""
-    return int(np.clip(2.3 / max(growth, 1e-9), 15, SEGMENT))
-
-
-def _learn(model: models.Model, names: list[str], segments: Segments) -> models.Model:
-    """Fit a plant with learned terms, such as (7).
-
-    Adam runs in three rounds, the first on short rollouts. After each, least squares joins the
-    segments, which ties down the states that are not measured.
-    """
-    x, x_scale = _initial_states(model, segments, 8)
-    steps, length = model.problem.identify.steps, len(segments.u)
-    for share, samples in ((0.2, length // 4 + 1), (0.3, length), (0.5, length)):
-        rollouts = segments.opening(samples)
-        model, x = _descend(model, names, rollouts, x, x_scale, round(share * steps) or 1)
-        model, x, _ = _shoot(model, names, segments, x, x_scale, continuity=1.0, caution=0.5)
-    return model
-
-
-def _descend(
-    model: models.Model, names: list[str], segments: Segments, x: Array, x_scale: Array, steps: int
-) -> tuple[models.Model, Array]:
-    """Adam on the mean square error of RK4 rollouts, over weights, parameters and starts x."""
-    networks = {name: w for name, w in model.parameters.items() if "." in name}
-    weights = networks | dict.fromkeys(names, np.zeros(())) | {"x.shift": np.zeros(x.shape)}
-
-    def parameters(w: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Physical parameters move in proportion to their guesses, and faster than weights do."""
-        p = model.parameters | {name: w[name] for name in networks}
-        for name in names:
-            entry = model.problem.parameters[name]
-            moved = p[name] + 3 * (abs(entry.value) or 1.0) * w[name]
-            p[name] = np.clip(moved, *_bounds(entry))
-        return p
-
-    def loss_and_gradient(v: dict[str, Tensor]) -> dict[str, Tensor]:
-        p, state, outputs = parameters(v), model.bound(x + x_scale * v["x.shift"]), []
-        for u in segments.u:
-            outputs.append(model.output(state, p))
-            state = model.bound(model.step(state, model.actuate(u), p))
-        loss = np.mean((segments.weight * (np.stack(outputs) - segments.y)) ** 2)
-        gradients = rules.gradient(loss, [v[name] for name in weights])
-        return {"loss": loss} | dict(zip(weights, gradients, strict=True))
-
-    program, rate = Program(loss_and_gradient, weights), model.problem.identify.rate
-    optimiser, progress = adamw.AdamW(weights, decay=0.0, clip=1.0), Progress("fit", steps)
-    for step in range(steps):
-        out = program(optimiser.weights)
-        if not optimiser.step(out, rate * adamw.cosine(step, steps)):
-            raise JobError("the fit diverged; lower identify.rate or shorten identify.rollout")
-        progress.show(step + 1, f"loss {out['loss']:.4g}")
-    progress.close()
-    learned = {name: np.array(value) for name, value in parameters(optimiser.weights).items()}
-    return replace(model, parameters=learned), x + x_scale * optimiser.weights["x.shift"]
+def black_box(problem: Problem, data: Sequence[Record]) -> models.Model:
+    """The linear model whose order predicts the last quarter best, after a fit to the rest."""
+    first, tail = _split(data)
+    best, least = None, np.inf
+    for order in range(1, MAX_ORDER + 1):
+        found = fit(linear.guess(problem, first, order), first)
+        predicted = score(found.model, [tail], False)
+        rmse = np.exp(np.log(predicted.rmse).mean())
+        if best is None or rmse < 0.9 * least:
+            best, least = found.model, rmse
+        elif order >= len(best.problem.states) + 2:
+            break
+    assert best
+    return best
 
 
 @dataclass(frozen=True)
 class Score:
-    measured: Array  # (time, ny)
+    measured: Array  # (time, ny); NaN where a sample is missing or wild
     simulated: Array
     method: str
     period: float  # seconds between rows
 
     @property
     def rmse(self) -> Array:
-        """Over the measured samples. A simulation that diverged counts as 1e9 away."""
-        error = np.clip(np.nan_to_num(self.simulated - self.measured, nan=1e9), -1e9, 1e9)
+        """Over the measured samples. A simulation that diverged counts as 1e30 away."""
+        error = np.clip(np.nan_to_num(self.simulated - self.measured, nan=1e30), -1e30, 1e30)
         return np.asarray(np.sqrt(np.mean(error**2, axis=0, where=~np.isnan(self.measured))))
 
     @property
     def fit(self) -> Array:
         """100 (1 - |y - simulated| / |y - mean y|), in per cent, for each output."""
-        return np.asarray(100 * (1 - self.rmse / (np.nanstd(self.measured, axis=0) + 1e-12)))
+        return np.asarray(100 * (1 - self.rmse / (np.nanstd(self.measured, axis=0) + 1e-30)))
 
 
-def score(model: models.Model, data: Sequence[Record]) -> Score:
-    """Simulate the records, choosing only the initial states, from the first 50 samples at most.
+def score(
+    model: models.Model, data: Sequence[Record], simulate: bool = True, known: int = OPENING
+) -> Score:
+    """Simulate each record from the state that its first `known` samples show; or predict it.
 
-    An unstable or integrating model cannot follow a whole record, so it is restarted regularly.
+    A prediction starts from a filter's estimate, and ends before an error can grow fivefold.
     """
-    data = [part for record in data for part in records.unbroken(record)]
-    length, method = max(len(record.u) for record in data), "free-running simulation"
-    if not (growth := _growth(model, data)) < STABLE:
-        length = 2 * _segment_length(growth)
-        method = f"simulations of {length} samples, as the model is not stable"
-    segments = records.cut(data, length)
-    x, _ = _initial_states(model, segments, min(SEGMENT, length // 2))
-    _, y = models.simulate(model, x, segments.u)
-    measured = np.where(segments.weight > 0, segments.y, np.nan)
-    measured, y = (np.moveaxis(a, 2, 0).reshape(-1, a.shape[1]) for a in (measured, y))
-    return Score(measured, y, method, model.problem.period)
+    data = [part for record in data for part in records.unbroken(model.problem, record)]
+    data, growth = _caught(model, data)
+    length = int(np.clip(np.log(5) / max(growth, 1e-9), 2, OPENING))
+    predictor = Predictor(model, data, length)
+    tracked = descend(
+        predictor, predictor.guess, [] if simulate else [*predictor.guess.noise], True, 15
+    )
+    method = f"predictions of up to {length} samples from a filter's estimates"
+    method += ", as the log has disturbances" if tracked.stable else ", as the model is not stable"
+    point = tracked.point
+    if simulate:
+        opening = Predictor(model, [record.part(0, known) for record in data], length)
+        opening.scale = predictor.scale
+        point = replace(point, starts=point.starts[predictor.rows[0] - predictor.origin < known])
+        starts = descend(opening, point, [], filtered=False).point.starts
+        point = replace(point, starts=starts[opening.rows[0] == opening.origin])
+        predictor = Predictor(model, data, max(len(record.u) for record in data))
+        method = "free-running simulation"
+    y, wild = predictor.simulate(point), evidence.wild(tracked)
+    method += f", without {wild.sum()} wild samples" * bool(wild.any())
+    return Score(np.where(wild, np.nan, predictor.y), y, method, model.problem.period)
 
 
 @dataclass(frozen=True)
-class Identified(Fit):
+class Identified:
+    model: models.Model
+    errors: dict[str, float | None]  # standard errors; None where the data cannot tell
+    notes: list[str]
     own: Score  # on the records that were fitted
     held_out: Score
+    verdict: dict[str, Any]
+    linear: dict[str, Any] | None  # the matrices of a model with no equations
 
     def document(self) -> dict[str, Any]:
         """The entries of model.json."""
+        disturbances, values = self.model.problem.disturbances, self.model.parameters
         return {
-            "parameters": {
-                name: value
-                for name, value in self.model.parameters.items()
-                if name not in self.model.problem.disturbances
-            },
+            "parameters": {name: values[name] for name in values if name not in disturbances},
             "dead_time": self.model.dead_time,
+            "linear": self.linear,
             "standard_errors": self.errors,
             "notes": self.notes,
+            "verdict": self.verdict,
             "identification_fit": self.own.fit,
             "identification_rmse": self.own.rmse,
             "validation_fit": self.held_out.fit,
@@ -314,18 +209,23 @@ class Identified(Fit):
         }
 
     def __str__(self) -> str:
-        lines = []
-        for name, entry in self.model.problem.parameters.items():
+        problem, lines = self.model.problem, []
+        rows = {
+            k: (float(self.model.parameters[k]), p.fixed) for k, p in problem.parameters.items()
+        }
+        for name, u in problem.inputs.items():
+            rows[f"dead_time.{name}"] = (self.model.dead_time[name], u.dead_time.fixed)
+        for name, (value, fixed) in rows.items():
             error = self.errors.get(name)
-            remark = "fixed" if entry.fixed else "" if error is None else f"+/- {error:.2g}"
-            lines.append(f"{name:12} {self.model.parameters[name]:<11.5g} {remark}".rstrip())
-        for i, name in enumerate(self.model.problem.outputs):
+            remark = "fixed" if fixed else "" if error is None else f"+/- {error:.2g}"
+            lines.append(f"{name:{max(12, *map(len, rows))}} {value:<11.5g} {remark}".rstrip())
+        for i, name in enumerate(problem.outputs):
             own, held_out = (
                 f"{s.fit[i]:.1f} % (RMSE {s.rmse[i]:.3g})" for s in (self.own, self.held_out)
             )
             lines.append(f"Fit of {name}: {held_out} on validation, {own} on identification")
-        lines += [f"Validated by {self.held_out.method}.", *self.notes]
-        return "\n".join(f"  {line}" for line in lines)
+        lines += [f"Fitted by {self.verdict['method']}. Validated by {self.held_out.method}."]
+        return "\n".join(f"  {line}" for line in lines + self.notes)
 
 
 class Refused(JobError):
@@ -336,47 +236,98 @@ class Refused(JobError):
         self.result = result
 
 
-def _last_quarter(guess: models.Model, data: Sequence[Record]) -> Score:
-    """The score on the end of the last record, of a fit that has not seen it."""
-    *others, last = data
-    split = round((1 - HELD_OUT) * len(last.u))
-    whole = score(models.for_control(fit(guess, [*others, last.part(0, split)]).model), [last])
-    end = np.flatnonzero(np.isfinite(whole.measured[:, 0]))[-1] + 1  # padding follows
-    tail = slice(end - (len(last.u) - split), None)
-    method = f"{whole.method}, on the log's last quarter, after a fit without it"
-    return Score(whole.measured[tail], whole.simulated[tail], method, whole.period)
-
-
 def identify(
     problem: Problem, data: Sequence[Record], held_out: Record | None = None
 ) -> Identified:
-    """Fit and validate, and refuse a model that is too poor to train on.
+    """Fit and validate, and refuse a model that would mislead.
 
-    With no record to hold out, a first fit leaves out the last quarter of the last record and is
-    scored on it. The model that is returned has then seen everything.
+    With no record to hold out, another fit leaves out the last quarter of the last record and is
+    scored on it. The model that is returned has seen everything.
     """
     records.check(problem, data)
-    if held_out:
-        records.check(problem, [held_out], moving=False)
-    guess = models.build(problem)
+    records.check(problem, [held_out] if held_out else data, moving=False)
+    every = [*data, held_out] if held_out else data
+    logged = records.at_period(problem, every)
+    data = [part for record in data for part in records.unbroken(problem, record)]
+    equations = problem.plant or problem.linear
+    guess = models.build(logged) if equations else black_box(logged, data)
     found = fit(guess, data)
-    own = score(found.model, data)
+    odd = records.out_of_scale(problem, every)
+    if odd and found.stable:  # but a plant that integrates may wander anywhere
+        raise InputError(odd)
+
+    simulate = found.stable and not found.predictor.drifting
+    own = score(found.model, data, simulate, len(found.errors))
+    if simulate and found.filtered and own.fit.min() < problem.identify.min_fit:
+        own = score(found.model, data, simulate := False)
     if held_out:
-        validation = score(models.for_control(found.model), [held_out])
+        validation = score(models.for_control(found.model), [held_out], simulate)
     else:
-        validation = _last_quarter(guess, data)
-    # A linearisation is poor on purpose, and a quarter of a log may hardly move.
-    judged = validation if held_out and not problem.linearise_at else own
-    worst = min(own.fit.min(), judged.fit.min())
-    result = Identified(found.model, found.errors, found.notes, own, validation)
-    if not worst >= problem.identify.min_fit:
-        where = "validation" if worst < own.fit.min() else "identification"
-        raise Refused(
-            f"the model fits the {where} data to {max(worst, -999):.0f} %, too poor to train on "
-            f"(identify.min_fit is {problem.identify.min_fit:g}). {records.suspicion(data)}",
-            result,
+        first, tail = _split(data)
+        early, rows = fit(guess, first), len(tail.u)
+        whole = score(
+            models.for_control(early.model),
+            data[-1:],
+            simulate,
+            len(first[-1].u),
         )
+        method = f"{whole.method}, on the log's last quarter, after a fit without it"
+        validation = Score(whole.measured[-rows:], whole.simulated[-rows:], method, whole.period)
+
+    verdict, errors, notes = evidence.verdict(found)
+    matrices = None if equations else linear.document(found.model, problem.period)
+    if matrices:
+        notes.append(
+            f"With no equations given, a linear model of order {found.predictor.nx} was fitted."
+        )
+    elif problem.linear:
+        notes.append("The matrices of [linear] were taken as given; none of them was fitted.")
+    values = {k: v for k, v in found.model.parameters.items() if k not in problem.disturbances}
+    fitted = {"parameters": values, "linear": matrices, "standard_errors": errors}
+    model = models.restore(problem, fitted | {"dead_time": found.model.dead_time})
+    result = Identified(model, errors, notes, own, validation, verdict, matrices)
+    # A linearisation is poor on purpose, and a quarter of a log may hardly move.
+    scores = {"identification": own}
+    scores |= {"validation": validation} if held_out and not problem.linearise_at else {}
+    if reason := _wrong_sign(found, verdict["at_bound"]) or _fault(problem, verdict, scores):
+        cause = odd or records.suspicion(data)
+        for name in verdict["at_bound"]:
+            cause = f"{name} ran to its bound: check the sign of {name}, or its `bounds`. {cause}"
+        raise Refused(f"{reason}. {cause}", result)
     return result
+
+
+def _split(data: Sequence[Record]) -> tuple[list[Record], Record]:
+    *others, last = data
+    split = round((1 - HELD_OUT) * len(last.u))
+    return [*others, last.part(0, split)], last.part(split, len(last.u))
+
+
+def _wrong_sign(found: Found, at_bound: list[str]) -> str:
+    """A sentence on a parameter that fits far better with the other sign, if there is one."""
+    problem = found.model.problem
+    for name in at_bound:
+        if not problem.parameters[name].bounds and not problem.networks:
+            flipped = problem.parameters | {name: Parameter(-problem.parameters[name].value)}
+            other = fit(models.build(replace(problem, parameters=flipped)), found.predictor.data)
+            if other.filtered != found.filtered:
+                other = descend(other.predictor, other.point, found.free, found.filtered)
+            if np.any(other.point.spread < CONTRADICTED * found.point.spread):
+                return f"the sign of {name} is wrong: the log fits {other.point.values[name]:.4g}"
+    return ""
+
+
+def _fault(problem: Problem, verdict: dict[str, Any], scores: dict[str, Score]) -> str:
+    for i, (name, output) in enumerate(problem.outputs.items()):
+        if output.setpoints and not verdict["input_explains"][name]:
+            return f"the input does not explain the output {name}: it is predicted as well without"
+        for where, each in scores.items():
+            if not each.fit[i] >= problem.identify.min_fit:
+                return (
+                    f"the model fits {name} in the {where} data to {max(each.fit[i], -999):.0f} %, "
+                    f"too poor to train on (identify.min_fit is {problem.identify.min_fit:g})"
+                )
+    return ""
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from scipy import signal
 
 from tinydpc import ROOT, commands, models, problem, run_experiment, sysid
 from tinydpc.errors import InputError, JobError
+from tinydpc.fit import evidence
 from tinydpc.logs.records import Record
 
 
@@ -39,19 +40,18 @@ def test_several_records_with_gaps_give_the_true_parameters(write_problem):
 
 def test_standard_errors_match_the_scatter_of_repeated_fits(write_problem):
     fits = [
-        sysid.fit(models.build(write_problem()), [lag_record(seed, noise=0.05)])
-        for seed in range(16)
+        sysid.fit(models.build(write_problem()), [lag_record(i, noise=0.05)]) for i in range(16)
     ]
     scatter = np.std([fit.model.parameters["lag"] for fit in fits], ddof=1)
-    assert np.mean([fit.errors["lag"] for fit in fits]) == pytest.approx(scatter, rel=0.45)
+    assert np.mean([evidence.standard_errors(fit)[0]["lag"] for fit in fits]) == pytest.approx(
+        scatter, rel=0.45
+    )
 
 
 def test_parameters_that_cannot_be_told_apart_are_named(write_problem):
     plant = "def plant(x, u, p): return [(p.gain * p.twin * u[0] - x[0]) / p.lag]"
-    found = sysid.fit(
-        models.build(write_problem("parameters.twin = 2\nparameters.idle = 1", plant)),
-        [lag_record(0)],
-    )
+    p = write_problem("parameters.twin = 2\nparameters.idle = 1", plant)
+    found = sysid.identify(p, [lag_record(0)], lag_record(1))
     assert [name for name, error in found.errors.items() if error is None] == [
         "gain",
         "twin",
