@@ -72,6 +72,7 @@ SPELLINGS = {
     "T is a temperature": "T (degC),y,u\n20,0.5,1.25\n21,-0.75,2\n20,1.5,3.5\n",
     "NaN elsewhere": "y,u,spare\n0.5,1.25,nan\n-0.75,2,1\n1.5,3.5,1\n",
     **{code: "y,u\n0.5,1.25\n-0.75,2\n1.5,3.5\n".encode(code) for code in ("utf-16", "utf-16-le")},
+    "a message under the header": "time,y,u\nReady\n0,0.5,1.25\n0.01,-0.75,2\n0.02,1.5,3.5\n",
     "title": "Step test of y, run 3\n\nY\tU\n0,5\t1,25\n\t\n-0,75\t2\n1,5\t3,5\n",
     "header with its own delimiter": "u y\n1.25,0.5\n2,-0.75\n3.5,1.5\n",
     "German dates": "Zeit;y;u\n"
@@ -402,6 +403,7 @@ def test_a_reference_for_two_outputs_prefers_the_reference_columns(write):
     ("text", "message"),
     [
         ("r\n0.5\n0.x\n0.8\n", 'line 3 "0.x"'),
+        ("r\n0.5\n12:00:00\n0.8\n", "line 3"),
         ("r\nn/a\n0.5\n0.8\n", "line 2"),
         ('r\n0.5\n""\n0.8\n', "line 3"),
         ("time,r\n0,1\n1,\n2,1\n", "line 3"),

@@ -35,7 +35,7 @@ UNIT = re.compile(r"[(\[]([^()\[\]]*)[)\]]")
 THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
 CLOCK = re.compile(r"(\d+):(\d\d):(\d\d(?:\.\d+)?)")
 DOTTED = re.compile(r"^(\d\d)\.(\d\d)\.(\d{4})")  # a date with points has the day first
-DATED = re.compile(r"\d:\d\d|^\d{4}-")
+DATED = re.compile(r"\d[:T]\d\d|^\d{4}-")
 # A comment or a blank row. But #DIV/0! is a spreadsheet's cell, and a lone "" an empty one.
 NO_SAMPLE = re.compile(r'\s*(%|//|```|#(?![A-Z/0]+[!?]|N/A))|(?!""$)[\s,;|"]*$')
 
@@ -118,13 +118,14 @@ def _from_text(name: str, text: str, known: set[str]) -> Table:
         raise InputError(f"{name}: the header has {len(header)} names for {width} columns.")
     body = [i for i in body if (i > top and lines[i] != lines[top] if header else i >= first)]
     # A lone word under the header is more likely a damaged sample than a row of units.
-    if body and body[0] in titles and (least > 1 or UNIT.match(lines[body[0]])):
+    if body and body[0] in titles and (delimiter in lines[body[0]] or UNIT.match(lines[body[0]])):
         for j, unit in enumerate(_split(lines[body.pop(0)], delimiter)[: len(header)]):
             header[j] += f" ({unit.strip('()[]')})" if unit.strip("-") else ""
     header += [""] * (width - len(header))
     if len(body) * (width := len(header)) > MAX_BYTES:
         raise InputError(f"{name}: {TOO_LONG}")
 
+    dated = [j for j, c in enumerate(_split(lines[first], delimiter)) if DATED.search(c)]
     values, numbers, length = array("d"), [], max(median(map(len, sample)), width)
     for i in body:
         cells = _split(lines[i], delimiter)
@@ -132,16 +133,14 @@ def _from_text(name: str, text: str, known: set[str]) -> Table:
         count = max(round(len(lines[i]) / length), 1) if len(cells) > width else 1
         places = len(cells) if delimiter == " " else lines[i].count(delimiter) + 1
         cells = cells if least <= places and len(cells) <= width else ["?"] * width
-        values.extend([_number(c, decimal) for c in cells + [""] * (width - len(cells))] * count)
+        cells += [""] * (width - len(cells))
+        values.extend([_number(c, decimal, j in dated) for j, c in enumerate(cells)] * count)
         numbers += [i + 1] * count
     *above, last = [len(_split(lines[i], delimiter)[-1]) for i in body[-20:]] or [0]
     cut_off = len(lines) if text[-1] not in "\r\n" and last < min(above, default=0) else 0
-    dated = [j for j, c in enumerate(_split(lines[first], delimiter)) if DATED.search(c)]
     rows = np.reshape(values, (-1, width))
     table = Table(name, header, rows, np.array(numbers), lines, dated, cut_off)
-    table.note(
-        "Skipped lines that hold no sample", np.setdiff1d(range(len(lines)), [top, *body]) + 1
-    )
+    table.note("Skipped lines with no sample", np.setdiff1d(range(len(lines)), [top, *body]) + 1)
     table.notes.extend(["The serial monitor's time stamps are ignored."] if prefixed else [])
     return table
 
@@ -202,17 +201,17 @@ def _split(line: str, delimiter: str) -> list[str]:
     return [cell.strip(" \t\"'") for cell in cells]
 
 
-def _number(cell: str, decimal: str) -> float:
-    """A cell's value, in seconds for a time of day or a date; inf if it has none."""
+def _number(cell: str, decimal: str, is_date: bool | None = None) -> float:
+    """A cell's value, or inf if it has none. It may be a date unless `is_date` says otherwise."""
+    if is_date or is_date is None and DATED.search(cell):
+        return _seconds(cell)
     other = "," if decimal == "." else "."
     if other in cell and (marks := THOUSANDS.fullmatch(cell)) and marks[1] == other:
         cell = cell.replace(other, "")
     try:
-        if other not in cell and "_" not in cell:
-            return float(cell.replace(",", ".") or "nan")
+        return np.inf if other in cell or "_" in cell else float(cell.replace(",", ".") or "nan")
     except ValueError:
-        pass
-    return _seconds(cell)
+        return np.inf
 
 
 def _seconds(cell: str) -> float:
