@@ -36,7 +36,7 @@ COMMON = $(if $(call given,PROBLEM),$(call quote,$(call given,PROBLEM))) --out=$
 stages = $(call named,identify model train verify export flash experiment compare serve)
 used = PYTHON VENV OUT $(if $(stages),PROBLEM DATA VALIDATE ROWS PORT SEED) \
 	$(if $(call named,experiment),REFERENCE) $(if $(call named,paper%),DATA VALIDATE) \
-	$(if $(call named,setup),PROBLEM PORT)
+	$(if $(call named,setup compiler),PROBLEM PORT)
 $(foreach name,$(filter-out $(used) .%,$(.VARIABLES)),\
 	$(if $(findstring command line,$(origin $(name))),$(warning $(name) is not used by $(goals))))
 

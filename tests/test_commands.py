@@ -103,7 +103,7 @@ def test_keep_fits_again_to_the_same_log_and_a_failure_loses_nothing(write_probl
         write_problem(QUICK + "parameters.lag.value = 2"), keep=True, out=tmp_path
     )
     assert again["logs"] == first["logs"] and again["plant"] != first["plant"]
-    with pytest.raises(JobError, match="too poor"):
+    with pytest.raises(JobError, match="swapped"):
         commands.identify(tmp_path, log, columns={"y": "u", "u": "y"}, out=tmp_path)
     assert artifacts.load(tmp_path / "model.json") == again
 

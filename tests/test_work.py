@@ -134,6 +134,33 @@ def test_a_controller_of_a_simulation_stays_off_a_real_board(project, verdict, m
         commands.flash(port=str(project / "port"))
 
 
+def test_rows_choose_a_part_of_the_log_and_are_remembered(project, write_problem):
+    write_log("log.csv", 2, 3)
+    assert (
+        gain_of(commands.identify(write_problem(TINY + "identify.rows = ':300'"), "log.csv")) == 2
+    )
+    assert main(["identify", "--data", "log.csv", "--rows", "301:"]) == 0
+    assert gain_of(commands.identify(write_problem(TINY))) == 3
+
+
+def test_arrays_serve_as_logs(project, capsys):
+    assert gain_of(commands.identify(data=measured(3), validate=measured(3))) == 3
+    table = np.column_stack([*measured(4).values()])
+    for data in (table, [table.copy()]):
+        assert gain_of(commands.identify(data=data, columns={"y": "1", "u": "2"})) == 4
+    assert capsys.readouterr().out.count("up to date") == 1
+    assert gain_of(commands.identify()) == 4
+
+
+def test_a_problem_without_equations_goes_from_a_log_to_a_run(project, write_problem, verdict):
+    base = "period = 0.1\ninputs.u.limits = [-2, 2]\noutputs.y.setpoints = [-1, 1]"
+    write_problem(TINY, base=base)
+    with pytest.raises(InputError, match="give --data"):
+        commands.identify()
+    assert commands.run(data="log.csv")["samples"] == 200
+    assert (project / "build/c/dpc.c").exists()
+
+
 def test_a_refused_fit_is_shown_and_spoils_nothing(project, capsys):
     commands.identify(data="log.csv")
     before = contents("build")

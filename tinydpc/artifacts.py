@@ -21,7 +21,14 @@ from tinydpc.problem import Problem, userplant
 from tinydpc.problem.settings import DeadTime
 
 FORMAT_VERSION = 2
-LOGS = {"data": list, "validate": object, "hashes": list, "columns": dict, "validate_columns": dict}
+LOGS = {
+    "data": list,
+    "validate": object,
+    "rows": str | None,
+    "hashes": list,
+    "columns": dict,
+    "validate_columns": dict,
+}
 FILES = {  # the command that writes each, and the entries that later commands rely on
     "model.json": ("identify", {"parameters": dict, "plant": str, "logs": LOGS, "recorded": dict}),
     "policy.json": ("train", {"controller": dict, "trained_from": dict, "seed": int, "ended": str}),
@@ -64,8 +71,8 @@ def load(path: Path) -> Document:
         document = json.loads(path.read_bytes())
         if document["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path} is from a newer tinydpc; upgrade to read it")
-        _require(document, entries)
-        return migrate(path.name, document)
+        _require(document := migrate(path.name, document), entries)
+        return dict(document)
 
 
 def previous(path: Path) -> Document:
@@ -124,17 +131,16 @@ def find_logs(logs: Document, out: Path) -> Document:
     Each is the project's own file, even if edited, or else an exact copy. What tinydpc has since
     written in its place, such as another run.csv, is not an edit.
     """
-    found, paths = [], filter(None, [*logs["data"], logs["validate"]])
-    for log, code in zip(paths, logs["hashes"], strict=True):
+    found, stored = [], filter(None, [*logs["data"], logs["validate"]])
+    for log, code in zip(stored, logs["hashes"], strict=True):
         own = (out / os.path.relpath(out / log, logs.get("out", out))).resolve()
         copies = [own, out.parent / own.name, out / log, *out.glob(f"{files.HISTORY}/*/*.csv")]
         same = (copy for copy in copies if copy.is_file() and log_digest(copy) == code)
         users = "out" in logs and own.is_file() and not files.is_ours(own)
         found.append(own if users else next(same, None))
-    validate = logs["validate"] and found[-1]
-    return (
-        {} if None in found else logs | {"data": found[: len(logs["data"])], "validate": validate}
-    )
+    validate = found[-1] if logs["validate"] else None
+    paths = {"data": found[: len(logs["data"])], "validate": validate}
+    return {} if None in found else logs | paths
 
 
 def rig_digest(p: Problem) -> str:

@@ -33,7 +33,7 @@ from tinydpc.control.controller import Controller
 from tinydpc.control.region import survey
 from tinydpc.errors import InputError, JobError
 from tinydpc.export import fixed, twin
-from tinydpc.logs import records
+from tinydpc.logs import records, tables
 from tinydpc.logs.runs import Run
 from tinydpc.problem import Problem, load
 from tinydpc.problem.schema import nearest
@@ -44,7 +44,6 @@ from tinydpc.verify import verdict as judging
 
 Source = Problem | Path | str | None
 Where = Path | str
-Log = Any
 CANDIDATE = "candidate"  # in OUT: a new policy, until it has earned a verified one's place
 RECORDED = ("identification.csv", "validation.csv")
 
@@ -76,8 +75,8 @@ def init(folder: Where, example: str = "starter") -> Path:
 
 def identify(
     problem: Source = None,
-    data: Sequence[Log] | Log = (),
-    validate: Log | None = None,
+    data: Sequence[tables.Source] | tables.Source = (),
+    validate: tables.Source | None = None,
     *,
     columns: Mapping[str, str] | None = None,
     validate_columns: Mapping[str, str] | None = None,
@@ -127,12 +126,14 @@ def identify(
     if current and all(old["logs"].get(key) == sources[key] for key in compared):
         return _up_to_date(path, old)
 
+    if p.plant:
+        models.build(p)  # it explains a faulty plant; the hashes are then of what the fit will use
+    inputs = {"plant": artifacts.plant_digest(p), "equations": artifacts.equations_digest(p)}
     result = _fit(p, how, recorded.get("port"), out)
     for log in (Path(log) for log in every if isinstance(log, Where) and not recorded):
         if files.is_ours(log) and log.parent.name != files.RECORDINGS:
             files.keep(log, out)  # the next run replaces it, and a later fit may need it
     simulated = recorded.get("port") in VIRTUAL or _simulated(sources, old, out)
-    inputs = {"plant": artifacts.plant_digest(p), "equations": artifacts.equations_digest(p)}
     origin = {"logs": sources | {"out": str(out.resolve())}, "recorded": recorded}
     saved = artifacts.save(path, result.document() | inputs | origin | {"simulated": simulated})
     _plot_fit(result, out / "fit.png")
@@ -325,18 +326,16 @@ def _up_to_date(path: Path, document: Document) -> Document:
     return document
 
 
-def _name(log: Log | None) -> str | None:
+def _name(log: tables.Source | None) -> str | None:
     return str(Path(log).resolve()) if isinstance(log, Where) else None if log is None else "arrays"
 
 
 def _fit(p: Problem, how: Document, port: str | None, out: Path) -> sysid.Identified:
     """Read the logs and fit. The problem's columns and rows are not for what a `port` recorded."""
 
-    def read(log: Log, columns: Mapping[str, str], rows: str = ":") -> records.Record:
+    def read(log: tables.Source, columns: Mapping[str, str], rows: str = ":") -> records.Record:
         names, prefer = [*p.outputs, *p.inputs, *p.measured], board.preferred_variables(p)
-        got = logs.read_log(
-            Path(log), names, p.period, columns, rows, any_period=True, prefer=prefer
-        )
+        got = logs.read_log(log, names, p.period, columns, rows, any_period=True, prefer=prefer)
         for note in got.notes:
             print(note)
         return records.of(p, str(_name(log)), got.values, got.period)
@@ -345,6 +344,8 @@ def _fit(p: Problem, how: Document, port: str | None, out: Path) -> sysid.Identi
     columns = usual.columns | how["columns"]
     data = [read(log, columns, how["rows"] or usual.rows) for log in how["data"]]
     columns |= usual.validate_columns | how["validate_columns"]
+    if how["validate_columns"] and how["validate"] is None:
+        print("--validate-columns has no effect without --validate.")
     held_out = None if how["validate"] is None else read(how["validate"], columns)
     origin = ", ".join(record.name for record in data)
     origin = f"experiments recorded on {VIRTUAL.get(port, port)}" if port else origin
