@@ -21,6 +21,7 @@ from tinydpc.autodiff import mlp
 from tinydpc.autodiff.replay import Program
 from tinydpc.autodiff.tape import stop_gradient
 from tinydpc.errors import InputError
+from tinydpc.newton import Affine
 from tinydpc.problem import Problem, userplant
 from tinydpc.problem.settings import Network, State
 
@@ -139,6 +140,15 @@ class Model:
         a, b, c = slopes[:nx, :nx], slopes[:nx, nx:], slopes[nx:, :nx]
         return (a, b, c) if self.discrete else (*zero_order_hold(a, b, self.problem.period), c)
 
+    def affine(self, x: Array, u: Array) -> Affine:
+        """The step linearised at (x, u), to first order in the parameters and disturbances."""
+
+        def matrix(p: dict[str, Array]) -> Array:
+            abc = replace(self, parameters=p).linearise(x, u)
+            return Affine.about(abc, x, u, self.step(x, u, p), self.output(x, p))
+
+        return Affine.expand(matrix, self.parameters, guesses(self.problem))
+
 
 def unreachable(problem: Problem, r: Array) -> str:
     names = [name for name, y in problem.outputs.items() if y.setpoints]
@@ -162,8 +172,8 @@ def build(problem: Problem, parameters: Values | None = None, seed: int = 0) -> 
     if linear := problem.linear:
         a, b, c = map(np.array, (linear.a, linear.b, linear.c))
         x0, u0 = np.resize(linear.x0, (len(a), 1)), np.resize(linear.u0, (b.shape[1], 1))
-        matrix = _about((a, b, c), x0, u0, x0 * problem.discrete, c @ x0)
-        model = affine(problem, values, matrix, {})
+        plant = Affine(Affine.about((a, b, c), x0, u0, x0 * problem.discrete, c @ x0))
+        model = Model(problem, values, plant.dynamics, plant.output, problem.discrete)
     elif problem.plant:
         model = _from_file(problem, values)
     else:
@@ -175,8 +185,12 @@ def build(problem: Problem, parameters: Values | None = None, seed: int = 0) -> 
 def restore(problem: Problem, fitted: Mapping[str, Any]) -> Model:
     """The model that `fitted`, the content of a model.json, describes."""
     errors = {name: e for name, e in fitted.get("standard_errors", {}).items() if e is not None}
-    if linear := fitted.get("linear"):
-        model = black_box(problem, np.array(linear["matrix"]), linear["slopes"])
+    if linear := fitted.get("linear"):  # the problem has no equations
+        matrix = np.array(linear["matrix"])
+        states = {f"x{i + 1}": State() for i in range(len(matrix) - len(problem.outputs))}
+        problem, p = replace(problem, states=states, discrete=True), guesses(problem)
+        plant = Affine(matrix, {name: np.array(m) for name, m in linear["slopes"].items()}, p)
+        model = Model(problem, p, plant.dynamics, plant.output, discrete=True)
     else:
         model = build(problem, fitted["parameters"])
     return replace(model, dead_time=fitted.get("dead_time", {}), errors=errors)
@@ -193,52 +207,10 @@ def for_control(model: Model) -> Model:
     if not model.problem.linearise_at:
         return model
     x, u = model.operating_point(np.array(model.problem.linearise_at)[:, None])
-    linear = affine(model.problem, model.parameters, *expansion(model, x, u))
+    plant = model.affine(x, u)
     return replace(
-        model, dynamics=linear.dynamics, output=linear.output, discrete=True, actuator=None
+        model, dynamics=plant.dynamics, output=plant.output, discrete=True, actuator=None
     )
-
-
-def expansion(model: Model, x: Array, u: Array) -> tuple[Array, dict[str, Array]]:
-    """The `affine` matrix at (x, u), and its slopes in the parameters and disturbances."""
-
-    def matrix(p: dict[str, Array]) -> Array:
-        matrices = replace(model, parameters=p).linearise(x, u)
-        return _about(matrices, x, u, model.step(x, u, p), model.output(x, p))
-
-    p, slopes = model.parameters, {}
-    for name in [*model.problem.parameters, *model.problem.disturbances]:
-        h = 1e-3 * (abs(p[name]) or 1.0)
-        slopes[name] = (matrix(p | {name: p[name] + h}) - matrix(p | {name: p[name] - h})) / (2 * h)
-    return matrix(p), slopes
-
-
-def black_box(problem: Problem, matrix: Array, slopes: Values) -> Model:
-    """A discrete `affine` plant for a problem with no equations, which is given states to suit."""
-    states = {f"x{i + 1}": State() for i in range(len(matrix) - len(problem.outputs))}
-    problem = replace(problem, states=states, discrete=True)
-    return affine(problem, guesses(problem), matrix, {k: np.array(v) for k, v in slopes.items()})
-
-
-def affine(problem: Problem, nominal: dict[str, Array], matrix: Array, slopes: Values) -> Model:
-    """(dynamics, output) = (matrix + sum of slopes[name] (p[name] - nominal[name])) (x, u, 1)."""
-    nx = len(problem.states)
-
-    def apply(rows: slice, x: Tensor, u: Tensor, p: Values) -> Tensor:
-        def times(m: Array) -> Tensor:
-            return m[rows, :nx] @ x + m[rows, -1:] + (0.0 if u is None else m[rows, nx:-1] @ u)
-
-        moved = [k for k in slopes if p[k] is not nominal[k] and slopes[k][rows].any()]
-        return sum(((p[k] - nominal[k]) * times(slopes[k]) for k in moved), times(matrix))
-
-    dynamics, output = partial(apply, slice(nx)), partial(apply, slice(nx, None))
-    return Model(problem, nominal, dynamics, lambda x, p: output(x, None, p), problem.discrete)
-
-
-def _about(matrices: tuple[Array, ...], x: Array, u: Array, f: Array, y: Array) -> Array:
-    """The `affine` matrix with the slopes (a, b, c) that takes (x, u) to (f, y)."""
-    a, b, c = matrices
-    return np.block([[a, b, f - a @ x - b @ u], [c, np.zeros((len(c), len(u))), y - c @ x]])
 
 
 def guesses(problem: Problem) -> dict[str, Array]:

@@ -4,6 +4,7 @@ A fit minimises the errors of `fit.predictor`, a Kalman filter whose noise level
 the parameters and dead times. docs/identification.md has the equations and the reasons.
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,9 +23,12 @@ from tinydpc.problem.settings import Parameter, Problem
 
 OPENING = 50  # samples that may choose a simulation's first state; also the longest prediction
 HELD_OUT = 0.25  # the share of the last record that validates when no other is given
-WORTHWHILE = 0.98  # a dead time or another state must shrink the errors to this share
+WORTHWHILE = 0.98  # a dead time or a standing load must shrink the errors to this share
+ANOTHER_STATE = 0.95  # and a higher order, those on the last quarter to this
 CONTRADICTED = 0.7  # a sign is wrong if the opposite one shrinks the errors to this share
 UNSTABLE = 10  # e-foldings within the log, beyond which a plant cannot have been left alone
+FAR = 30  # spreads of the errors, beyond which a lone sample is wild
+DISTURBED = 70  # per cent: a simulation that fits worse shows the disturbance, not the model
 MAX_ORDER = 8
 
 
@@ -42,30 +46,33 @@ def aprbs(samples: int, span: Array, dwell: int, rng: np.random.Generator) -> Ar
 
 def fit(model: models.Model, data: Sequence[Record]) -> Found:
     """Fit the parameters and dead times that are not `fixed`, and any learned terms."""
-    problem, (data, _) = model.problem, _caught(model, data)
+    problem, data = model.problem, _usable(model, data)[0]
     names = [name for name, entry in problem.parameters.items() if not entry.fixed]
-    late = {
-        f"dead_time.{k}": u.dead_time.value
-        for k, u in problem.inputs.items()
-        if not u.dead_time.fixed
-    }
+    delays = {f"dead_time.{name}": entry.dead_time for name, entry in problem.inputs.items()}
+    late = [name for name, entry in delays.items() if not entry.fixed]
     if problem.networks:
         if late:  # a network would imitate a dead time, so a linear model finds it first
             model = replace(model, dead_time=black_box(problem, data).dead_time)
         return learned.fit(model, data, names)
     predictor = Predictor(model, data)
     guess, free = predictor.guess, [*names, *late, *predictor.guess.noise]
-    # The loss has minima at false dead times and at too high a noise, so try more than one start.
-    lags = dict(zip(problem.inputs, problem.period * evidence.lags(predictor), strict=True))
-    starts = [guess, guess.at({name: lags[name.partition(".")[2]] for name in late})]
+    # The loss has false minima, so start again from the dead times that a correlation suggests,
+    # with a load from the first sample on, and with less noise on the states.
+    lags = dict(zip(delays, problem.period * evidence.lags(predictor), strict=True))
+    starts = [guess, guess.at({name: lags[name] for name in late})]
     starts = [descend(predictor, each, [*names, *guess.noise], True).point for each in starts]
     found = _preferred(*(descend(predictor, each, free, True) for each in starts))
-    quiet = {k: 0.01 * v for k, v in list(found.point.noise.items())[: -len(problem.outputs) - 1]}
-    quieter = descend(predictor, found.point.at(quiet), [*names, *late], True)
-    found = min(found, descend(predictor, quieter.point, free, True), key=Found.rms)
+    loaded = copy.copy(predictor)
+    loaded.preloaded = True
+    found = _preferred(found, descend(loaded, found.point, free, True))
+    predictor, levels = found.predictor, list(found.point.noise.items())
+    quiet = found.point.at({name: level / 100 for name, level in levels[: -len(guess.spread) - 1]})
+    quiet = descend(predictor, quiet, [*names, *late], True).point
+    found = min(found, descend(predictor, quiet, free, True), key=Found.rms)
+
     afresh = descend(predictor, guess, [], True).point.at(found.point.noise)
     found = _simulated(found, [*names, *late], [afresh])
-    for name in (name for name in late if not late[name]):  # undeclared: it must earn its place
+    for name in (name for name in late if not delays[name].value):  # it must earn its place
         starts = [found.point, afresh.at({k: found.point.values[k] for k in late})]
         starts = [each.at({name: 0.0}) for each in starts]
         without = _best(predictor, starts, [k for k in found.free if k != name], found.filtered)
@@ -75,9 +82,8 @@ def fit(model: models.Model, data: Sequence[Record]) -> Found:
 
 def _preferred(plain: Found, other: Found) -> Found:
     """The plain fit, unless the other's errors are smaller by more than a trifle or by chance."""
-    return (
-        other if other.rms() < min(WORTHWHILE, 1 - 8 / len(other.errors)) * plain.rms() else plain
-    )
+    share = min(WORTHWHILE, 1 - 8 / len(other.errors))  # a chi-square of 16
+    return other if other.rms() < share * plain.rms() else plain
 
 
 def _best(predictor: Predictor, starts: list[Point], free: list[str], filtered: bool) -> Found:
@@ -96,36 +102,37 @@ def _simulated(found: Found, free: list[str], others: list[Point]) -> Found:
     before = descend(predictor, found.point, [], False)
     after = _best(predictor, [before.point, *others], free, False)
     better = np.any(np.nanstd(after.errors, axis=0) < 0.95 * np.nanstd(before.errors, axis=0))
-    drift = np.nanstd(
-        [np.nanmean(part, axis=0) for part in np.array_split(after.errors, 10)], axis=0
-    )
+    drift = np.nanstd([np.nanmean(e, axis=0) for e in np.array_split(after.errors, 10)], axis=0)
     calm = drift < np.maximum(0.5 * np.nanstd(after.errors, axis=0), 0.1 * predictor.guess.spread)
     return after if better and calm.all() else found
 
 
-def _caught(model: models.Model, data: Sequence[Record]) -> tuple[Sequence[Record], float]:
-    """The records, and the plant's growth along them.
+def _usable(model: models.Model, data: Sequence[Record]) -> tuple[list[Record], float, int]:
+    """The records as a model can follow them, its growth along them, and the count of wild samples.
 
-    An unstable plant may lie on an end stop until its regulator has caught it, so each record's
-    first tenth is then left out.
+    A wild sample is far both from a filter's prediction and from its neighbours. An unstable plant
+    may lie on an end stop until its regulator has caught it, so its first tenth is left out.
     """
-    predictor = Predictor(model, data)
-    growth = predictor.growth(descend(predictor, predictor.guess, [], True, steps=3).point)
-    if growth > UNSTABLE / len(predictor.u):
-        data = [record.part(len(record.u) // 10, len(record.u)) for record in data]
-    return data, growth
+    data = [part for record in data for part in records.unbroken(model.problem, record)]
+    log = Predictor(model, data)
+    tracked = descend(log, log.guess, [], True, steps=3)
+    distance = np.minimum(abs(tracked.errors), abs(log.y - records.smoothed(log.y)))
+    wild, growth = distance > FAR * tracked.point.spread, log.growth(tracked.point)
+    skip, parts = 0.1 * (growth * len(log.y) > UNSTABLE), []
+    for record, y in zip(data, np.split(np.where(wild, np.nan, log.y), log.ends), strict=False):
+        parts.append(replace(record, y=y).part(round(skip * len(y)), len(y)))
+    return parts, growth, int(wild.sum())
 
 
 def black_box(problem: Problem, data: Sequence[Record]) -> models.Model:
     """The linear model whose order predicts the last quarter best, after a fit to the rest."""
-    first, tail = _split(data)
     best, least = None, np.inf
-    for order in range(1, MAX_ORDER + 1):
-        found = fit(linear.guess(problem, first, order), first)
-        predicted = score(found.model, [tail], False)
-        rmse = np.exp(np.log(predicted.rmse).mean())
-        if best is None or rmse < 0.9 * least:
-            best, least = found.model, rmse
+    for order in range(min(len(problem.outputs), MAX_ORDER), MAX_ORDER + 1):
+        start = linear.guess(problem, _split(data)[0], order)
+        model, predicted = _last_quarter(start, data, simulate=False)
+        rmse = np.exp(np.log(predicted.rmse + 1e-6 * np.nanstd(predicted.measured)).mean())
+        if best is None or rmse < ANOTHER_STATE * least:
+            best, least = model, rmse
         elif order >= len(best.problem.states) + 2:
             break
     assert best
@@ -158,13 +165,11 @@ def score(
 
     A prediction starts from a filter's estimate, and ends before an error can grow fivefold.
     """
-    data = [part for record in data for part in records.unbroken(model.problem, record)]
-    data, growth = _caught(model, data)
+    data, growth, wild = _usable(model, data)
     length = int(np.clip(np.log(5) / max(growth, 1e-9), 2, OPENING))
     predictor = Predictor(model, data, length)
-    tracked = descend(
-        predictor, predictor.guess, [] if simulate else [*predictor.guess.noise], True, 15
-    )
+    noise = [] if simulate else [*predictor.guess.noise]
+    tracked = descend(predictor, predictor.guess, noise, filtered=True, steps=15)
     method = f"predictions of up to {length} samples from a filter's estimates"
     method += ", as the log has disturbances" if tracked.stable else ", as the model is not stable"
     point = tracked.point
@@ -176,9 +181,8 @@ def score(
         point = replace(point, starts=starts[opening.rows[0] == opening.origin])
         predictor = Predictor(model, data, max(len(record.u) for record in data))
         method = "free-running simulation"
-    y, wild = predictor.simulate(point), evidence.wild(tracked)
-    method += f", without {wild.sum()} wild samples" * bool(wild.any())
-    return Score(np.where(wild, np.nan, predictor.y), y, method, model.problem.period)
+    method += f", without {wild} wild sample(s)" * bool(wild)
+    return Score(predictor.y, predictor.simulate(point), method, model.problem.period)
 
 
 @dataclass(frozen=True)
@@ -210,9 +214,8 @@ class Identified:
 
     def __str__(self) -> str:
         problem, lines = self.model.problem, []
-        rows = {
-            k: (float(self.model.parameters[k]), p.fixed) for k, p in problem.parameters.items()
-        }
+        values = self.model.parameters
+        rows = {name: (float(values[name]), p.fixed) for name, p in problem.parameters.items()}
         for name, u in problem.inputs.items():
             rows[f"dead_time.{name}"] = (self.model.dead_time[name], u.dead_time.fixed)
         for name, (value, fixed) in rows.items():
@@ -256,30 +259,19 @@ def identify(
     if odd and found.stable:  # but a plant that integrates may wander anywhere
         raise InputError(odd)
 
-    simulate = found.stable and not found.predictor.drifting
+    simulate = not found.filtered or (found.stable and not found.predictor.drifting)
     own = score(found.model, data, simulate, len(found.errors))
-    if simulate and found.filtered and own.fit.min() < problem.identify.min_fit:
+    if simulate and found.filtered and own.fit.min() < DISTURBED:
         own = score(found.model, data, simulate := False)
     if held_out:
         validation = score(models.for_control(found.model), [held_out], simulate)
     else:
-        first, tail = _split(data)
-        early, rows = fit(guess, first), len(tail.u)
-        whole = score(
-            models.for_control(early.model),
-            data[-1:],
-            simulate,
-            len(first[-1].u),
-        )
-        method = f"{whole.method}, on the log's last quarter, after a fit without it"
-        validation = Score(whole.measured[-rows:], whole.simulated[-rows:], method, whole.period)
+        validation = _last_quarter(guess, data, simulate)[1]
 
     verdict, errors, notes = evidence.verdict(found)
     matrices = None if equations else linear.document(found.model, problem.period)
     if matrices:
-        notes.append(
-            f"With no equations given, a linear model of order {found.predictor.nx} was fitted."
-        )
+        notes.append(f"With no equations, a linear model of order {found.predictor.nx} was fitted.")
     elif problem.linear:
         notes.append("The matrices of [linear] were taken as given; none of them was fitted.")
     values = {k: v for k, v in found.model.parameters.items() if k not in problem.disturbances}
@@ -289,43 +281,58 @@ def identify(
     # A linearisation is poor on purpose, and a quarter of a log may hardly move.
     scores = {"identification": own}
     scores |= {"validation": validation} if held_out and not problem.linearise_at else {}
-    if reason := _wrong_sign(found, verdict["at_bound"]) or _fault(problem, verdict, scores):
-        cause = odd or records.suspicion(data)
-        for name in verdict["at_bound"]:
-            cause = f"{name} ran to its bound: check the sign of {name}, or its `bounds`. {cause}"
-        raise Refused(f"{reason}. {cause}", result)
+    if reason := _wrong_sign(found, verdict["at_bound"] + verdict["below_error"]):
+        raise Refused(reason, result)
+    if reason := _fault(problem, verdict, scores):
+        causes = [note for note in notes if "ran to its bound" in note]
+        raise Refused(" ".join([reason, *causes, odd or records.suspicion(data)]), result)
     return result
 
 
 def _split(data: Sequence[Record]) -> tuple[list[Record], Record]:
-    *others, last = data
-    split = round((1 - HELD_OUT) * len(last.u))
-    return [*others, last.part(0, split)], last.part(split, len(last.u))
+    """The records less the end of the last log's longest stretch, and that whole stretch."""
+    last = max(reversed(data), key=lambda record: (record.name == data[-1].name, len(record.u)))
+    first = last.part(0, round((1 - HELD_OUT) * len(last.u)))
+    return [*(record for record in data if record is not last), first], last
 
 
-def _wrong_sign(found: Found, at_bound: list[str]) -> str:
+def _last_quarter(
+    guess: models.Model, data: Sequence[Record], simulate: bool
+) -> tuple[models.Model, Score]:
+    """A fit that has not seen the end of the log, and its score there."""
+    seen, last = _split(data)
+    model, known = fit(guess, seen).model, len(seen[-1].u)
+    whole, tail = score(models.for_control(model), [last], simulate, known), known - len(last.u)
+    method = f"{whole.method}, on the log's last quarter, after a fit without it"
+    return model, Score(whole.measured[tail:], whole.simulated[tail:], method, whole.period)
+
+
+def _wrong_sign(found: Found, doubtful: list[str]) -> str:
     """A sentence on a parameter that fits far better with the other sign, if there is one."""
     problem = found.model.problem
-    for name in at_bound:
-        if not problem.parameters[name].bounds and not problem.networks:
-            flipped = problem.parameters | {name: Parameter(-problem.parameters[name].value)}
+    for name in doubtful:
+        entry = problem.parameters[name]
+        if entry.value and not entry.bounds and not problem.networks:
+            flipped = problem.parameters | {name: Parameter(-entry.value)}
             other = fit(models.build(replace(problem, parameters=flipped)), found.predictor.data)
             if other.filtered != found.filtered:
                 other = descend(other.predictor, other.point, found.free, found.filtered)
-            if np.any(other.point.spread < CONTRADICTED * found.point.spread):
-                return f"the sign of {name} is wrong: the log fits {other.point.values[name]:.4g}"
+            value, error = other.point.values[name], evidence.standard_errors(other)[0][name]
+            better = np.any(other.point.spread < CONTRADICTED * found.point.spread)
+            if better and abs(value) > 3 * (error or 0.0):
+                return f"the sign of {name} is wrong: the log fits {value:.4g}"
     return ""
 
 
 def _fault(problem: Problem, verdict: dict[str, Any], scores: dict[str, Score]) -> str:
     for i, (name, output) in enumerate(problem.outputs.items()):
         if output.setpoints and not verdict["input_explains"][name]:
-            return f"the input does not explain the output {name}: it is predicted as well without"
+            return f"the input does not explain the output {name}: it is predicted as well without."
         for where, each in scores.items():
             if not each.fit[i] >= problem.identify.min_fit:
                 return (
                     f"the model fits {name} in the {where} data to {max(each.fit[i], -999):.0f} %, "
-                    f"too poor to train on (identify.min_fit is {problem.identify.min_fit:g})"
+                    f"too poor to train on (identify.min_fit is {problem.identify.min_fit:g})."
                 )
     return ""
 

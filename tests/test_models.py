@@ -41,6 +41,20 @@ def test_table_1_linearises_to_equation_6():
     np.testing.assert_allclose(c, [[1, 0]], atol=1e-9)
 
 
+def test_a_linearisation_keeps_its_cost_parameters_and_disturbances(write_problem):
+    changes = "linearise_at = 0.5\ndisturbances.load.range = [-1, 1]\ninputs.u.dead_time = 0.3"
+    plant = """def plant(x, u, p): return [(p.gain * u[0] + p.load - x[0]) / p.lag]
+def cost(x, u, r, p): return p.gain * u[0]"""
+    model = models.for_control(models.build(write_problem(changes, plant)))
+    x, u, pole = np.array([[0.2, 0.2]]), np.array([[1.0, 1.0]]), np.exp(-0.1)
+    varied = {"gain": np.array([1.0, 1.3]), "load": np.array([0.4, 0.0])}
+    states, _ = models.simulate(model, x, u[None], varied)
+    expected = 0.2 * pole + (1 - pole) * np.array([1.4, 1.3])
+    np.testing.assert_allclose(states[1, 0], expected, rtol=1e-5)
+    assert model.cost(x, u, x, model.parameters | varied).tolist() == [[1.0, 1.3]]
+    assert model.discrete and model.delays.tolist() == [3]
+
+
 def test_the_pendulum_follows_scipy_s_integrator():
     def slope(_, x):  # 1.5 V is 41 / 255 of full duty
         swing = 27.75 * x[2] ** 2 - 87.54 * np.sin(x[0]) - 0.382 * x[1] - 0.384 * np.tanh(20 * x[1])

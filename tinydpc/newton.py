@@ -1,11 +1,12 @@
-"""Jacobians and roots of functions of (n, batch) arrays, one problem in each column."""
+"""Jacobians, affine approximations and roots of functions of (n, batch) arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tinydpc.arrays import Array
+from tinydpc.arrays import Array, Tensor
 
 Function = Callable[[Array], Array]
 
@@ -17,6 +18,49 @@ def jacobian(f: Function, z: Array, delta: Array | None = None) -> Array:
     for unit, step in zip(np.eye(len(z))[:, :, None], steps, strict=True):
         columns.append((f(z + unit * step) - f(z - unit * step)) / (2 * step))
     return np.transpose(columns, (2, 1, 0))
+
+
+@dataclass(frozen=True)
+class Affine:
+    """(f, y) = (matrix + sum of slopes[name] (p[name] - nominal[name])) (x, u, 1)."""
+
+    matrix: Array  # (nx + ny, nx + nu + 1); y does not depend on u
+    slopes: Mapping[str, Array] = field(default_factory=dict)
+    nominal: Mapping[str, Array] = field(default_factory=dict)
+
+    @staticmethod
+    def about(abc: tuple[Array, ...], x: Array, u: Array, f: Array, y: Array) -> Array:
+        """The matrix with the slopes (a, b, c) that takes (x, u) to (f, y)."""
+        a, b, c = abc
+        return np.block([[a, b, f - a @ x - b @ u], [c, np.zeros((len(c), len(u))), y - c @ x]])
+
+    @staticmethod
+    def expand(
+        matrix: Callable[[dict[str, Array]], Array], p: dict[str, Array], names: Iterable[str]
+    ) -> "Affine":
+        """matrix(p), to first order in the named entries of p."""
+        slopes = {}
+        for name in names:
+            h = 1e-3 * (abs(p[name]) or 1.0)
+            slopes[name] = (matrix(p | {name: p[name] + h}) - matrix(p | {name: p[name] - h})) / (
+                2 * h
+            )
+        return Affine(matrix(p), slopes, p)
+
+    def dynamics(self, x: Tensor, u: Tensor, p: Mapping[str, Tensor]) -> Tensor:
+        nx = x.shape[0]
+        return self._sum(slice(nx), p, lambda m: m[:, :nx] @ x + m[:, nx:-1] @ u + m[:, -1:])
+
+    def output(self, x: Tensor, p: Mapping[str, Tensor]) -> Tensor:
+        nx = x.shape[0]
+        return self._sum(slice(nx, None), p, lambda m: m[:, :nx] @ x + m[:, -1:])
+
+    def _sum(self, rows: slice, p: Mapping[str, Tensor], apply: Function) -> Tensor:
+        total = apply(self.matrix[rows])
+        for name, slope in self.slopes.items():
+            if p[name] is not self.nominal[name] and slope[rows].any():
+                total = total + (p[name] - self.nominal[name]) * apply(slope[rows])
+        return total
 
 
 @np.errstate(all="ignore")

@@ -1,28 +1,28 @@
 """What a log and the errors of a fit show: dead time, feedback, omissions and precision."""
 
 import copy
+from collections.abc import Iterable
+from itertools import compress
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse.csgraph import connected_components
 from scipy.special import chdtri
 
 from tinydpc.arrays import Array
 from tinydpc.fit.predictor import WILD, Predictor
 from tinydpc.fit.search import Found, bounds, descend, loss
-from tinydpc.logs.records import smoothed, spread
+from tinydpc.logs.records import filled, spread
 
 BLOCKS = 20  # of time, taken as independent
 CHANCE = 1e-4  # that a test finds what is not there
 EXPLAINS = 4.0  # the least gain, for one output, in twice the log-likelihood
 
 
-def past(signals: Array, lags: Any) -> Array:
+def past(signals: Array, lags: Iterable[int]) -> Array:
     """Row k holds signals[k - lag] for each lag; the first and last rows are held."""
-    return np.hstack(
-        [signals[np.clip(np.arange(len(signals)) - lag, 0, len(signals) - 1)] for lag in lags]
-    )
+    time = np.arange(len(signals))
+    return np.hstack([signals[np.clip(time - lag, 0, time[-1])] for lag in lags])
 
 
 def _rest(target: Array, regressors: Array) -> Array:
@@ -45,7 +45,7 @@ def _news(signals: Array) -> Array:
 def lags(predictor: Predictor) -> Array:
     """For each input, the samples after which its news show most in the outputs'."""
     size, rows = 2 * len(predictor.u), len(predictor.u) // 4
-    u, y = (np.fft.rfft(_news(v), size, axis=0) for v in (predictor.u, predictor.y))
+    u, y = (np.fft.rfft(_news(v), size, axis=0) for v in (predictor.u, filled(predictor.y)))
     correlation = np.fft.irfft(u.conj()[:, :, None] * y[:, None], axis=0)[1 : rows + 2]
     power = np.sum(correlation**2, axis=2)
     return np.asarray((power >= power.max(axis=0) / 2).argmax(axis=0), float)
@@ -73,16 +73,25 @@ def open_loop(found: Found) -> bool:
 def unexplained(found: Found) -> Array:
     """For each output, the share of the errors that past inputs explain."""
     u = found.predictor.u
-    return _share(
-        _tame(found.errors),
-        past(u - u.mean(axis=0), np.unique(np.geomspace(1, len(u) / 10, 15).astype(int))),
-    )
+    ages = np.unique(np.geomspace(1, len(u) / 10, 15).astype(int))
+    return _share(_tame(found.errors), past(u - u.mean(axis=0), ages))
 
 
-def wild(found: Found) -> NDArray[np.bool_]:
-    """The samples that lie far both from the filter's predictions and from their neighbours."""
-    jump = found.predictor.y - smoothed(found.predictor.y)
-    return np.asarray(np.minimum(abs(found.errors), abs(jump)) > 4 * WILD * found.point.spread)
+def explained(found: Found) -> list[bool]:
+    """For each output, whether it is predicted better than by the same model with constant inputs.
+
+    All outputs together must gain more likelihood than chance would. One that another sensor
+    foretells gains little from the input in one sample, so longer predictions count too.
+    """
+    log, blind, scale = found.predictor, copy.copy(found.predictor), found.point.spread
+    blind.u = np.tile(log.u.mean(axis=0), (len(log.u), 1))
+    noise = log.guess.noise if found.filtered else {}
+    tries = (descend(blind, found.point.at(k), [*noise], found.filtered, 10) for k in (noise, {}))
+    ratio = loss(min(tries, key=Found.rms).errors, scale) / (loss(found.errors, scale) + 1e-30)
+    gain = np.isfinite(log.y).sum(axis=0) * np.log(ratio + 1e-30)
+    ahead, blindly = (loss(log.y - each.simulate(found.point), scale) for each in (log, blind))
+    together = gain.sum() > chdtri(len(log.model.problem.parameters) + 1, CHANCE)
+    return [bool(together and each) for each in (gain > EXPLAINS) | (blindly > 1.02 * ahead)]
 
 
 def standard_errors(found: Found) -> tuple[dict[str, float | None], list[list[str]]]:
@@ -103,9 +112,7 @@ def standard_errors(found: Found) -> tuple[dict[str, float | None], list[list[st
     errors = found.sizes[~noise] * np.sqrt(np.maximum(variance, np.sum(inverse**2, axis=1)))
     tied = np.abs(directions[~seen].T @ directions[~seen]) > 1e-4
     labels = connected_components(tied)[1]
-    groups = [
-        np.array(names)[labels == each].tolist() for each in np.unique(labels[tied.diagonal()])
-    ]
+    groups = [list(compress(names, labels == k)) for k in np.unique(labels[tied.diagonal()])]
     told = zip(names, errors.tolist(), tied.diagonal(), strict=True)
     return {name: None if unknown else error for name, error, unknown in told}, groups
 
@@ -126,25 +133,11 @@ def verdict(found: Found) -> tuple[dict[str, Any], dict[str, float | None], list
     ]
     free = {name: entry for name, entry in own.items() if name in errors}
     room = {k: np.abs(np.subtract(bounds(free[k]), values[k])).min() for k in free}
-    at_bound = [
-        k for k in free if room[k] < 0.01 * min(errors[k] or np.inf, abs(free[k].value) or 1)
-    ]
+    near = {k: 0.03 * min(errors[k] or np.inf, abs(free[k].value) or 1) for k in free}
+    at_bound = [k for k in free if room[k] < near[k]]
     vague = [k for k in free if abs(values[k]) < (errors[k] or 0) and k not in at_bound]
     notes += [f"{k} ran to its bound: check the sign of {k}, or its `bounds`." for k in at_bound]
     notes += [f"{name} is smaller than its standard error." for name in vague]
-
-    blind = copy.copy(found.predictor)
-    blind.u = np.tile(blind.u.mean(axis=0), (len(blind.u), 1))
-    noise = blind.guess.noise if found.filtered else {}
-    tries = [
-        descend(blind, found.point.at(each), [*noise], found.filtered, 10) for each in (noise, {})
-    ]
-    without = min(tries, key=Found.rms)
-    ratio = loss(without.errors, found.point.spread) / (
-        loss(found.errors, found.point.spread) + 1e-30
-    )
-    gain = np.isfinite(found.errors).sum(axis=0) * np.log(ratio)
-    explains = (gain > EXPLAINS) & (gain.sum() > chdtri(len(problem.parameters) + 1, CHANCE))
     left = dict(zip(problem.outputs, unexplained(found).tolist(), strict=True))
     notes += [
         f"The model leaves something out: past inputs explain {share:.0%} of its errors in {name}."
@@ -153,7 +146,7 @@ def verdict(found: Found) -> tuple[dict[str, Any], dict[str, float | None], list
     ]
     entries = {
         "method": "prediction error" if found.filtered else "simulation error",
-        "input_explains": dict(zip(problem.outputs, explains.tolist(), strict=True)),
+        "input_explains": dict(zip(problem.outputs, explained(found), strict=True)),
         "left_to_inputs": left,
         "at_bound": at_bound,
         "below_error": vague,

@@ -1,5 +1,6 @@
 """Fitting a plant with learned terms, such as the paper's (7), by Adam on RK4 rollouts."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from tinydpc.logs.records import Record
 from tinydpc.progress import Progress
 
 ROUNDS = ((0.2, 0.25), (0.3, 1.0), (0.5, 1.0))  # shares of Adam's steps and of the rollout
+PACE, STATE_PACE = 3, 10  # how much faster than a weight a parameter and a first state may move
 
 
 def fit(model: models.Model, data: Sequence[Record], names: list[str]) -> Found:
@@ -25,9 +27,8 @@ def fit(model: models.Model, data: Sequence[Record], names: list[str]) -> Found:
     predictor = Predictor(model, data, settings.rollout)
     found = descend(predictor, predictor.guess, [], True, steps=3)
     for steps, samples in ROUNDS:
-        predictor.model = _adam(
-            found, names, round(samples * settings.rollout) + 1, round(steps * settings.steps) or 1
-        )
+        length, count = math.ceil(samples * settings.rollout), math.ceil(steps * settings.steps)
+        predictor.model = _adam(found, names, length + 1, count)
         point = found.point.at({name: float(predictor.model.parameters[name]) for name in names})
         found = descend(predictor, point, list(point.noise), True, steps=3)
     return descend(predictor, found.point, names, not evidence.open_loop(found), steps=8)
@@ -37,22 +38,22 @@ def _adam(found: Found, names: list[str], samples: int, steps: int) -> models.Mo
     """Minimise the mean square error of the rollouts over weights, parameters and starts."""
     model, log, starts = found.model, found.predictor, found.point.starts.T
     problem, rows, nx = model.problem, log.rows[:samples], log.nx
-    y = np.where(evidence.wild(found), np.nan, log.y)[rows].swapaxes(1, 2)
+    y = log.y[rows].swapaxes(1, 2)
     weight = (np.isfinite(y) & log.inside[:samples, None]) / log.guess.spread[:, None]
     networks = {name: w for name, w in model.parameters.items() if "." in name}
     weights = networks | dict.fromkeys(names, np.zeros(())) | {"x.shift": 0 * starts[:nx]}
 
     def parameters(w: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Physical parameters move in proportion to their guesses, and faster than weights do."""
+        """Physical parameters move in proportion to their guesses."""
         p = model.parameters | {name: w[name] for name in networks}
         for name in names:
             entry = problem.parameters[name]
-            p[name] = np.clip(p[name] + 3 * (abs(entry.value) or 1.0) * w[name], *bounds(entry))
+            p[name] = np.clip(p[name] + PACE * (abs(entry.value) or 1) * w[name], *bounds(entry))
         return p
 
     def loss_and_gradient(v: dict[str, Tensor]) -> dict[str, Tensor]:
         p = parameters(v) | dict(zip(log.drifting, starts[nx:], strict=False))
-        x, outputs = model.bound(starts[:nx] + log.scale[:nx, None] * v["x.shift"]), []
+        x, outputs = model.bound(starts[:nx] + STATE_PACE * log.scale[:nx, None] * v["x.shift"]), []
         for u, d in zip(log.inputs(found.point.copies)[0], log.d[rows], strict=False):
             p |= dict(zip(problem.measured, d.T, strict=True))
             outputs.append(model.output(x, p))
@@ -69,6 +70,5 @@ def _adam(found: Found, names: list[str], samples: int, steps: int) -> models.Mo
             raise JobError("the fit diverged; lower identify.rate or shorten identify.rollout")
         progress.show(step + 1, f"loss {out['loss']:.4g}")
     progress.close()
-    return replace(
-        model, parameters={k: np.array(v) for k, v in parameters(optimiser.weights).items()}
-    )
+    fitted = {name: np.array(value) for name, value in parameters(optimiser.weights).items()}
+    return replace(model, parameters=fitted)

@@ -10,7 +10,7 @@ from scipy.linalg import fractional_matrix_power
 from tinydpc import models
 from tinydpc.arrays import Tensor
 from tinydpc.fit import evidence
-from tinydpc.logs.records import Record, smoothed, spread
+from tinydpc.logs.records import Record, filled, smoothed, spread
 from tinydpc.problem.settings import Parameter, Problem, State
 
 HORIZON = 20  # samples of the past and of the future that define the state
@@ -24,7 +24,7 @@ def guess(problem: Problem, data: Sequence[Record], order: int) -> models.Model:
     """
     y, u, d = (np.vstack([getattr(one, kind) for one in data]) for kind in "yud")
     ny, usual = y.shape[1], smoothed(y)
-    y = np.where(abs(y - usual) < 10 * spread(np.diff(y, axis=0)), y, usual)
+    y = np.where(abs(y - usual) < 10 * spread(np.diff(filled(y), axis=0)), y, usual)
     signals = np.hstack([y, u, d])
     mean, size = signals.mean(axis=0), spread(signals - signals.mean(axis=0))
     signals, horizon = (signals - mean) / size, min(HORIZON, len(y) // (6 * len(mean)) + 1)
@@ -40,37 +40,32 @@ def guess(problem: Problem, data: Sequence[Record], order: int) -> models.Model:
     names = [[f"m{i}_{j}" for j in range(len(mean) + 1)] for i in range(order)]
 
     def dynamics(x: Tensor, u: Tensor, p: models.Values) -> Tensor:
-        given = [
-            *(u[i] for i in range(u.shape[0])),
-            *(p[name] + 0 * u[0] for name in problem.measured),
-        ]
+        given = [u[i] for i in range(u.shape[0])] + [p[k] + 0 * u[0] for k in problem.measured]
         v = (np.stack(given) - mean[ny:, None]) / size[ny:, None]
         terms = np.concatenate([c @ x, v, np.ones_like(x[:1])])
         moved = [sum(p[name] * terms[j] for j, name in enumerate(row)) for row in names]
         return top @ np.concatenate([x, v]) + np.stack(moved)
 
+    def output(x: Tensor, p: models.Values) -> Tensor:
+        return (size[:ny, None] * c) @ x + mean[:ny, None]
+
     states = {f"x{i + 1}": State() for i in range(order)}
     moves = {name: Parameter(0.0) for row in names for name in row}
     outputs = {name: replace(entry, state=None) for name, entry in problem.outputs.items()}
     own = replace(problem, states=states, outputs=outputs, parameters=moves, networks={})
-    own = replace(own, disturbances={k: problem.disturbances[k] for k in problem.measured})
+    measured = {name: problem.disturbances[name] for name in problem.measured}
+    own = replace(own, disturbances=measured, linearise_at=())
     late = {name: entry.dead_time.value for name, entry in problem.inputs.items()}
-    return models.Model(
-        own,
-        models.guesses(own),
-        dynamics,
-        output=lambda x, p: size[:ny, None] * c @ x + mean[:ny, None],
-        discrete=True,
-        dead_time=late,
-    )
+    return models.Model(own, models.guesses(own), dynamics, output, discrete=True, dead_time=late)
 
 
 def document(model: models.Model, period: float) -> dict[str, Any]:
-    """The arguments of `models.black_box` for a fitted model, at the controller's period."""
+    """The `linear` entry of model.json for a fitted model, at the controller's period."""
     problem, nx = model.problem, len(model.problem.states)
     u = problem.input_limits.mean(axis=1, keepdims=True)
     plain = replace(model, problem=replace(problem, parameters={}))
-    matrix, slopes = models.expansion(plain, np.zeros((nx, 1)), u)
+    plant = plain.affine(np.zeros((nx, 1)), u)
+    matrix, slopes = plant.matrix, plant.slopes
     whole = np.hstack([matrix, *(slope[:, -1:] for slope in slopes.values())])
     square = np.vstack([whole[:nx], np.eye(whole.shape[1])[nx:]])
     # A pole on the negative axis has no fractional power; its real part dies away as quickly.

@@ -15,18 +15,21 @@ converges the gaps vanish: multiple shooting, condensed (Bock and Plitt 1984).
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 
 import numpy as np
 
 from tinydpc import models, newton
 from tinydpc.arrays import Array
 from tinydpc.errors import JobError
-from tinydpc.logs.records import Record, smoothed, spread
+from tinydpc.logs.records import Record, filled, smoothed, spread
+from tinydpc.progress import Progress
 
 SEGMENT = 32  # samples
 PLACES = 32  # in the records, at which the plant is linearised
 NUDGE = 1e-7  # for finite differences, as a share of an unknown's size
 WILD = 7.0  # spreads, beyond which an error loses its weight
+PASSES = 250  # over the records, in a usual fit
 DOUBLINGS = 14  # the Riccati equation runs for 2^14 samples
 
 
@@ -51,6 +54,8 @@ class Point:
 
 
 class Predictor:
+    preloaded = False  # whether a load may be there from the start, where it hides every offset
+
     def __init__(self, model: models.Model, data: Sequence[Record], length: int = SEGMENT) -> None:
         problem = model.problem
         self.model, self.data = model, data
@@ -59,13 +64,14 @@ class Predictor:
         self.loads = slice(self.nx + len(self.drifting), -self.nu)
         self.y, u, self.d = (np.vstack([getattr(one, kind) for one in data]) for kind in "yud")
         self.u = model.actuate(u.T).T
-        ends = np.cumsum([len(one.u) for one in data])
+        self.ends = ends = np.cumsum([len(one.u) for one in data])
         cuts = [np.arange(a, b, length) for a, b in zip([0, *ends], ends, strict=False)]
         self.owner = np.repeat(np.arange(len(data)), list(map(len, cuts)))  # each segment's record
         self.origin = np.r_[0, ends][self.owner]  # and that record's first row
         rows = np.concatenate(cuts) + np.arange(length)[:, None]
         self.rows, self.inside = np.minimum(rows, ends[self.owner] - 1), rows < ends[self.owner]
         self.guess, self.scale = self._first_guess()
+        self.progress, self.passes = Progress("fit", PASSES), count(1)
 
     def _first_guess(self) -> tuple[Point, Array]:
         """A start from the log and a brief simulation, which also shows each state's size.
@@ -91,7 +97,7 @@ class Predictor:
         spans = np.r_[spans or inputs]
         middle = np.median(x, axis=1)
         size = spread(np.hstack(list(states)).T - middle) + 1e-3 * np.abs(middle)
-        levels = np.r_[moves, 0.1 * spans, spread(np.diff(self.y, axis=0)) / 3]
+        levels = np.r_[moves, 0.1 * spans, spread(np.diff(filled(self.y), axis=0)) / 3]
         values = {name: float(model.parameters[name]) for name in problem.parameters}
         values |= {f"dead_time.{name}": model.dead_time.get(name, 0.0) for name in problem.inputs}
         values |= {f"noise.{i}": level for i, level in enumerate(levels)} | {"noise.decay": 0.003}
@@ -206,6 +212,7 @@ class Predictor:
         Their last axis multiplies (1, a step in the values, a step in the record's first start),
         with steps in units of `sizes` and `scale`. A value of size 0 is not free and is left out.
         """
+        self.progress.show(min(next(self.passes), PASSES - 1), f"errors of {point.spread[0]:.3g}")
         n, sizes = len(self.scale), np.r_[sizes, self.scale]
         nudges = np.vstack([0 * sizes, NUDGE * np.diag(sizes)[sizes > 0]])
         predicted, ends = self.run(point, nudges, filtered)
@@ -217,7 +224,7 @@ class Predictor:
         carried, ends[..., -n:] = ends[..., -n:] / self.scale, 0.0
         starts = np.zeros(ends.shape)
         starts[..., -n:] = np.diag(self.scale)
-        starts[:, self.loads] = 0.0  # a load starts from nothing, or it would hide every offset
+        starts[:, self.loads] *= self.preloaded and filtered
         for i in np.flatnonzero(np.diff(self.owner) == 0):
             starts[i + 1] = ends[i] + carried[i] @ starts[i]
         carried, errors[..., -n:] = errors[..., -n:] / self.scale, 0.0

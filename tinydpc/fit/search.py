@@ -11,7 +11,6 @@ from tinydpc.arrays import Array
 from tinydpc.fit.predictor import WILD, Point, Predictor
 from tinydpc.logs.records import spread
 from tinydpc.problem.settings import UNBOUNDED, Parameter
-from tinydpc.progress import Progress
 
 STEPS = 50
 SETTLED = 1e-4  # the share of the loss that a step must still gain
@@ -61,15 +60,17 @@ def descend(
     """Minimise the loss over the `free` values and each record's first state."""
     problem, guess = predictor.model.problem, predictor.guess
     free = [name for name in point.values if name in free]
+    # Noise levels and dead times are positive parameters; their values here only set `least`.
     entries = {name: Parameter(1e-3 * value) for name, value in guess.values.items()}
     entries |= {f"dead_time.{name}": Parameter(30 * problem.period) for name in problem.inputs}
     entries |= problem.parameters
     low, high = np.array([bounds(entries[name]) for name in free]).reshape(-1, 2).T
     least = np.array([0.1 * abs(entries[name].value) or 1.0 for name in free])
     missing, n = np.isnan(predictor.y), len(predictor.scale)
-    edges = np.cumsum([one.y.size for one in predictor.data])[:-1]
+    edges = predictor.ends[:-1] * missing.shape[1]
 
     def expand(point: Point) -> tuple[Array, Array, Array, Array]:
+        """The free values, their sizes, and the errors and starts to first order in them."""
         values = np.array([point.values[name] for name in free])
         sizes = dict(zip(free, np.maximum(np.abs(values), least), strict=True))
         every = np.array([sizes.get(name, 0.0) for name in point.values])
@@ -83,7 +84,7 @@ def descend(
         point.starts[:, predictor.loads] = 0.0
     predictor.model = replace(predictor.model, substeps=predictor.fitted(point).substeps)
     values, sizes, errors, starts = expand(point)
-    damping, settled, progress = 0.1, False, Progress("fit", steps)
+    damping, settled = 0.1, False
     for count in range(steps + 1):
         e = errors[..., 0]
         # A simulation's errors count as in the fit percentage.
@@ -110,17 +111,9 @@ def descend(
         elif not settled:  # the gaps may have flattered this point, so close them and look again
             point = replace(point, starts=point.starts + starts[..., 0])
             (values, sizes, errors, starts), damping = expand(point), max(20 * damping, 1e-4)
-        progress.show(count + 1, f"errors of {point.spread[0]:.3g}")
-    progress.close()
-    return Found(
-        predictor,
-        replace(point, starts=point.starts + starts[..., 0]),
-        free,
-        filtered,
-        e,
-        table,
-        sizes,
-    )
+    predictor.progress.close()
+    point = replace(point, starts=point.starts + starts[..., 0])
+    return Found(predictor, point, free, filtered, e, table, sizes)
 
 
 def _eliminate(tables: list[Array], n: int, damping: float) -> tuple[Array, list[Array]]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.ndimage import median_filter
 
 from tinydpc.arrays import Array, to_unit
@@ -46,36 +45,41 @@ def spread(values: Array) -> Array:
     return np.where(rms > 0, rms, 1.0)
 
 
-def smoothed(y: Array) -> Array:
-    """The running median of five samples in each column, with the missing ones interpolated."""
+def filled(y: Array) -> Array:
+    """y, (time, n), with its missing samples interpolated."""
     time = np.arange(len(y))
-    filled = [np.interp(time, time[v == v], v[v == v]) if any(v == v) else 0 * time for v in y.T]
-    return np.asarray(median_filter(np.transpose(filled), (5, 1), mode="mirror"), float)
+    columns = [np.interp(time, time[v == v], v[v == v]) if any(v == v) else 0 * time for v in y.T]
+    return np.array(columns, float).T
+
+
+def smoothed(y: Array) -> Array:
+    """The running median of each column, which no three wild samples in a row can move."""
+    return np.asarray(median_filter(filled(y), (7, 1), mode="mirror"))
 
 
 def unbroken(problem: Problem, record: Record) -> list[Record]:
     """The stretches between long gaps in the inputs, which are held over the short ones.
 
-    An input far outside its limits cannot have been applied, so it counts as missing.
+    An input or a disturbance far outside its range was damaged in the log, and counts as missing.
     """
-    known = np.flatnonzero(
-        ~_impossible(problem, record).any(axis=1)
-        & np.isfinite(np.hstack([record.u, record.d])).all(axis=1)
-    )
+    known = np.flatnonzero(np.all(_excess(problem, record) <= 1, axis=1))
     latest = known[np.searchsorted(known, np.arange(len(record.u)), side="right") - 1]
-    filled = replace(record, u=record.u[latest], d=record.d[latest])
+    held = replace(record, u=record.u[latest], d=record.d[latest])
     runs = np.split(known, np.flatnonzero(np.diff(known) > MAX_GAP) + 1)
-    return [filled.part(run[0], run[-1] + 1) for run in runs]
+    return [held.part(run[0], run[-1] + 1) for run in runs]
 
 
-def _impossible(problem: Problem, record: Record) -> NDArray[np.bool_]:
-    return np.asarray(np.abs(to_unit(record.u.T, problem.input_limits)).T > 1.1)
+def _excess(problem: Problem, record: Record) -> Array:
+    """Above 1 where an input passes its limits by 5 % of their span, or a disturbance by 200 %."""
+    ranges = np.reshape([problem.disturbances[name].range for name in problem.measured], (-1, 2))
+    u, d = to_unit(record.u.T, problem.input_limits), to_unit(record.d.T, ranges)
+    return np.asarray(np.abs(np.vstack([u / 1.1, d / 5])).T)
 
 
 def at_period(problem: Problem, records: Sequence[Record]) -> Problem:
     """The problem as its logs sample it."""
     periods = [record.period or problem.period for record in records]
-    if np.allclose(periods, problem.period, rtol=0.01, atol=0):
+    if np.allclose(periods, problem.period, rtol=0.005, atol=0):
         return problem
     if problem.discrete or np.ptp(periods) > 0.01 * periods[0]:
         needed = "a discrete plant needs its own" if problem.discrete else "they must share one"
@@ -91,18 +95,18 @@ def check(problem: Problem, records: Sequence[Record], moving: bool = True) -> N
     A record that only validates need not have `moving` inputs: a step response will do.
     """
     for record in records:
-        whole = np.isfinite(np.hstack([record.y, record.u])).sum(axis=0).min()
-        if whole < MIN_SAMPLES:
-            raise InputError(f"{record.name} has {whole} samples; {MIN_SAMPLES} are needed")
-        shares = _impossible(problem, record).mean(axis=0)
-        for (name, entry), u, share in zip(problem.inputs.items(), record.u.T, shares, strict=True):
-            if share > DAMAGED:
+        excess, given = _excess(problem, record), np.hstack([record.u, record.d])
+        for i, name in enumerate([*problem.inputs, *problem.measured]):
+            if np.mean(excess[:, i] > 1) > DAMAGED:
                 raise InputError(
-                    f"{_extent(record, name, u)}, outside its limits {list(entry.limits)}. "
+                    f"{_extent(record, name, given[:, i])}, outside its limits in the problem. "
                     "Are the columns swapped, or the units different?"
                 )
-        for (name, output), y in zip(problem.outputs.items(), smoothed(record.y).T, strict=True):
-            if (output.state or not problem.plant) and _wraps(y):
+        whole = np.sum(np.isfinite(record.y) & np.all(excess <= 1, axis=1)[:, None], axis=0).min()
+        if whole < MIN_SAMPLES:
+            raise InputError(f"{record.name} has {whole} samples; {MIN_SAMPLES} are needed")
+        for (name, output), y in zip(problem.outputs.items(), record.y.T, strict=True):
+            if (output.state or not problem.plant) and _wraps(y[:, None]):
                 raise InputError(
                     f"{_extent(record, name, y)} and jumps from end to end, like an angle that "
                     "wraps. Count whole turns, in the log (np.unwrap) and for the controller."
@@ -143,10 +147,10 @@ def suspicion(records: Sequence[Record]) -> str:
 
 
 def _wraps(y: Array) -> bool:
-    """Whether y spans one turn, and crosses it in one sample though it usually moves little."""
-    span, moves = np.ptp(y), np.abs(np.diff(y))
-    turn = np.isclose(span, TURNS, rtol=0.03).any()
-    return bool(turn and moves.max() > 0.8 * span and np.mean(moves[moves > 0] < 0.1 * span) > 0.8)
+    """Whether y, (time, 1), stays within one turn and jumps for good across all of it."""
+    jumps, usual = np.abs(np.diff(y, axis=0)), smoothed(y)
+    lasting = jumps[np.abs(np.diff(usual, axis=0)) > 0.5 * jumps]
+    return any(np.ptp(usual) < 1.01 * t and np.any(abs(lasting - t) < 0.04 * t) for t in TURNS)
 
 
 def _extent(record: Record, name: str, values: Array) -> str:
