@@ -61,7 +61,8 @@ def fit(model: models.Model, data: Sequence[Record]) -> Found:
     lags = dict(zip(delays, problem.period * evidence.lags(predictor), strict=True))
     starts = [guess, guess.at({name: lags[name] for name in late})]
     starts = [descend(predictor, each, [*names, *guess.noise], True).point for each in starts]
-    found = _preferred(*(descend(predictor, each, free, True) for each in starts))
+    guessed, suggested = (descend(predictor, each, free, True) for each in starts)
+    found = _preferred(guessed, suggested, share=1.0)
     loaded = copy.copy(predictor)
     loaded.preloaded = True
     found = _preferred(found, descend(loaded, found.point, free, True))
@@ -80,10 +81,10 @@ def fit(model: models.Model, data: Sequence[Record]) -> Found:
     return found
 
 
-def _preferred(plain: Found, other: Found) -> Found:
-    """The plain fit, unless the other's errors are smaller by more than a trifle or by chance."""
-    share = min(WORTHWHILE, 1 - 8 / len(other.errors))  # a chi-square of 16
-    return other if other.rms() < share * plain.rms() else plain
+def _preferred(plain: Found, other: Found, share: float = WORTHWHILE) -> Found:
+    """The plain fit, unless the other shrinks the errors to `share`, and by more than chance."""
+    chance = 1 - 8 / len(other.errors)  # a chi-square of 16
+    return other if other.rms() < min(share, chance) * plain.rms() else plain
 
 
 def _best(predictor: Predictor, starts: list[Point], free: list[str], filtered: bool) -> Found:
@@ -113,13 +114,12 @@ def _usable(model: models.Model, data: Sequence[Record]) -> tuple[list[Record], 
     A wild sample is far both from a filter's prediction and from its neighbours. An unstable plant
     may lie on an end stop until its regulator has caught it, so its first tenth is left out.
     """
-    data = [part for record in data for part in records.unbroken(model.problem, record)]
-    log = Predictor(model, data)
+    log = Predictor(model, records.unbroken(model.problem, data))
     tracked = descend(log, log.guess, [], True, steps=3)
     distance = np.minimum(abs(tracked.errors), abs(log.y - records.smoothed(log.y)))
     wild, growth = distance > FAR * tracked.point.spread, log.growth(tracked.point)
     skip, parts = 0.1 * (growth * len(log.y) > UNSTABLE), []
-    for record, y in zip(data, np.split(np.where(wild, np.nan, log.y), log.ends), strict=False):
+    for record, y in zip(log.data, np.split(np.where(wild, np.nan, log.y), log.ends), strict=False):
         parts.append(replace(record, y=y).part(round(skip * len(y)), len(y)))
     return parts, growth, int(wild.sum())
 
@@ -251,7 +251,7 @@ def identify(
     records.check(problem, [held_out] if held_out else data, moving=False)
     every = [*data, held_out] if held_out else data
     logged = records.at_period(problem, every)
-    data = [part for record in data for part in records.unbroken(problem, record)]
+    data = records.unbroken(problem, data)
     equations = problem.plant or problem.linear
     guess = models.build(logged) if equations else black_box(logged, data)
     found = fit(guess, data)

@@ -10,7 +10,7 @@ this is a simulation.
 
 A loop over every sample would be slow, so the records are cut into segments that run side by
 side, and the gap from one's end to the next one's start is closed to first order. As the fit
-converges the gaps vanish: multiple shooting, condensed (Bock and Plitt 1984).
+converges the gaps vanish: this is multiple shooting, condensed.
 """
 
 from collections.abc import Sequence
@@ -38,6 +38,7 @@ class Point:
     """All that a fit adjusts."""
 
     values: dict[str, float]  # parameters, dead_time.INPUT in seconds, and noise.*
+    # noise.0, noise.1, ... are the standard deviations of the noise on x, d, w and y, in that order
     starts: Array  # (segment, n): x, d, w, and the inputs before the record less its first ones
     spread: Array  # (ny,), of the prediction errors
 
@@ -113,9 +114,8 @@ class Predictor:
         It is the upper quartile along the records: a reactor is stable only at some states.
         """
         slopes = self.slopes(point.copies, point.starts)[0, :, : self.nx, : self.nx]
-        return float(
-            np.log(np.percentile(np.abs(np.linalg.eigvals(slopes)).max(axis=1), 75) + 1e-12)
-        )
+        radii = np.abs(np.linalg.eigvals(slopes)).max(axis=1)
+        return float(np.log(np.percentile(radii, 75) + 1e-12))
 
     def fitted(self, point: Point) -> models.Model:
         problem, values = self.model.problem, point.values
@@ -235,7 +235,7 @@ class Predictor:
 def kalman(a: Array, c: Array, q: Array) -> Array:
     """The steady gains of x' = a x + diag(q) noise, y = c x + noise, for a stack of plants.
 
-    Each doubling (Anderson 1978) takes the Riccati equation twice as far.
+    Each doubling takes the Riccati equation twice as far.
     """
     eye, ct = np.eye(a.shape[1]), c.swapaxes(1, 2)
     g, p = ct @ c, eye * q[:, None] ** 2

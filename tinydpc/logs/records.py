@@ -57,16 +57,19 @@ def smoothed(y: Array) -> Array:
     return np.asarray(median_filter(filled(y), (7, 1), mode="mirror"))
 
 
-def unbroken(problem: Problem, record: Record) -> list[Record]:
+def unbroken(problem: Problem, records: Sequence[Record]) -> list[Record]:
     """The stretches between long gaps in the inputs, which are held over the short ones.
 
     An input or a disturbance far outside its range was damaged in the log, and counts as missing.
     """
-    known = np.flatnonzero(np.all(_excess(problem, record) <= 1, axis=1))
-    latest = known[np.searchsorted(known, np.arange(len(record.u)), side="right") - 1]
-    held = replace(record, u=record.u[latest], d=record.d[latest])
-    runs = np.split(known, np.flatnonzero(np.diff(known) > MAX_GAP) + 1)
-    return [held.part(run[0], run[-1] + 1) for run in runs]
+    parts = []
+    for record in records:
+        known = np.flatnonzero(np.all(_excess(problem, record) <= 1, axis=1))
+        latest = known[np.searchsorted(known, np.arange(len(record.u)), side="right") - 1]
+        held = replace(record, u=record.u[latest], d=record.d[latest])
+        runs = np.split(known, np.flatnonzero(np.diff(known) > MAX_GAP) + 1)
+        parts += [held.part(run[0], run[-1] + 1) for run in runs]
+    return parts
 
 
 def _excess(problem: Problem, record: Record) -> Array:
