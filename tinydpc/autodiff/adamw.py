@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -17,11 +18,14 @@ class AdamW:
         self.decay, self.clip, self.steps = decay, clip, 0
         self.theta = np.concatenate([np.ravel(w) for w in weights.values()], dtype=float)
         self.m, self.v = np.zeros_like(self.theta), np.zeros_like(self.theta)
-        parts = np.split(self.theta, np.cumsum([np.size(w) for w in weights.values()])[:-1])
-        self.weights = {
-            name: part.reshape(np.shape(w))
-            for (name, w), part in zip(weights.items(), parts, strict=True)
-        }
+        self._shapes = [np.shape(w) for w in weights.values()]
+        self._ends = [0, *accumulate(np.size(w) for w in weights.values())]
+        self.weights = dict(zip(weights, self.parts(self.theta), strict=True))
+
+    def parts(self, vector: Array) -> list[Array]:
+        """Views of a vector, shaped as the weights are."""
+        places = zip(pairwise(self._ends), self._shapes, strict=True)
+        return [vector[start:stop].reshape(shape) for (start, stop), shape in places]
 
     def step(self, gradients: Mapping[str, Tensor], rate: float) -> bool:
         """Take one step, or return False and change nothing if a gradient is not finite."""
@@ -32,12 +36,15 @@ class AdamW:
         if norm > self.clip:
             g *= self.clip / norm
         self.steps += 1
+        self.theta -= rate * (self.direction(g) + self.decay * self.theta)
+        return True
+
+    def direction(self, g: Array) -> Array:
         self.m = BETA1 * self.m + (1 - BETA1) * g
         self.v = BETA2 * self.v + (1 - BETA2) * g**2
         m_hat = self.m / (1 - BETA1**self.steps)
         v_hat = self.v / (1 - BETA2**self.steps)
-        self.theta -= rate * (m_hat / (np.sqrt(v_hat) + EPSILON) + self.decay * self.theta)
-        return True
+        return np.asarray(m_hat / (np.sqrt(v_hat) + EPSILON))
 
 
 def cosine(step: int, steps: int) -> float:
