@@ -9,14 +9,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import expm
 
 from tinydpc import newton
-from tinydpc.arrays import Array, Tensor, from_unit, to_unit
+from tinydpc.arrays import Array, Scale, Tensor, from_unit, to_unit
 from tinydpc.autodiff import mlp
 from tinydpc.autodiff.replay import Program
 from tinydpc.autodiff.tape import stop_gradient
@@ -26,16 +26,15 @@ from tinydpc.problem import Problem, userplant
 from tinydpc.problem.settings import Network, State
 
 Values = Mapping[str, Tensor]  # parameters by name; a learned term has NAME.line, NAME.w0, ...
-RK4_LIMIT = 2.78  # the |eigenvalue| x step beyond which RK4 makes a decaying motion grow
 
 
-def rk4(f: Callable[[Tensor], Tensor], x: Tensor, h: Tensor) -> Tensor:
+def rk4(f: Callable[[Tensor], Tensor], x: Tensor, h: Scale) -> Tensor:
     """One classical Runge-Kutta step of length h for x' = f(x)."""
     k1 = f(x)
     k2 = f(x + h / 2 * k1)
     k3 = f(x + h / 2 * k2)
     k4 = f(x + h * k3)
-    return x + h / 6 * (k1 + k4) + h / 3 * (k2 + k3)
+    return cast(Tensor, x + h / 6 * (k1 + k4) + h / 3 * (k2 + k3))
 
 
 def zero_order_hold(a: Array, b: Array, period: float) -> tuple[Array, Array]:
@@ -70,7 +69,7 @@ class Model:
         """A command as the driver applies it, such as in 8 bits. Gradients pass through."""
         return u + stop_gradient(self.actuator(u) - u) if self.actuator else u
 
-    def step(self, x: Tensor, u: Tensor, p: Values, seconds: Tensor = None) -> Tensor:
+    def step(self, x: Tensor, u: Tensor, p: Values, seconds: Scale | None = None) -> Tensor:
         """The state one period (or `seconds`) later, with u held, before `bound` is applied."""
         if self.discrete:
             return self.dynamics(x, u, p)
@@ -147,7 +146,7 @@ class Model:
             abc = replace(self, parameters=p).linearise(x, u)
             return Affine.about(abc, x, u, self.step(x, u, p), self.output(x, p))
 
-        return Affine.expand(matrix, self.parameters, guesses(self.problem))
+        return Affine.expand(matrix, self.parameters, self.problem.guesses)
 
 
 def unreachable(problem: Problem, r: Array) -> str:
@@ -159,9 +158,9 @@ def unreachable(problem: Problem, r: Array) -> str:
     )
 
 
-def build(problem: Problem, parameters: Values | None = None, seed: int = 0) -> Model:
+def build(problem: Problem, parameters: Mapping[str, Any] | None = None, seed: int = 0) -> Model:
     """The problem's plant as it is written, with its guesses where no `parameters` are given."""
-    values, rng = guesses(problem), np.random.default_rng(seed)
+    values, rng = problem.guesses, np.random.default_rng(seed)
     for name, net in problem.networks.items():
         layers = mlp.initialise([len(net.inputs), *net.hidden, len(net.outputs)], rng)
         layers[-1] = (0.1 * layers[-1][0], layers[-1][1])
@@ -188,7 +187,7 @@ def restore(problem: Problem, fitted: Mapping[str, Any]) -> Model:
     if linear := fitted.get("linear"):  # the problem has no equations
         matrix = np.array(linear["matrix"])
         states = {f"x{i + 1}": State() for i in range(len(matrix) - len(problem.outputs))}
-        problem, p = replace(problem, states=states, discrete=True), guesses(problem)
+        problem, p = replace(problem, states=states, discrete=True), problem.guesses
         plant = Affine(matrix, {name: np.array(m) for name, m in linear["slopes"].items()}, p)
         model = Model(problem, p, plant.dynamics, plant.output, discrete=True)
     else:
@@ -213,16 +212,11 @@ def for_control(model: Model) -> Model:
     )
 
 
-def guesses(problem: Problem) -> dict[str, Array]:
-    values = {name: np.array(entry.value) for name, entry in problem.parameters.items()}
-    return values | {name: np.array(np.mean(d.range)) for name, d in problem.disturbances.items()}
-
-
 def _from_file(problem: Problem, values: dict[str, Array]) -> Model:
     functions = userplant.load(str(problem.plant))
     nx, nu, ny = len(problem.states), len(problem.inputs), len(problem.outputs)
 
-    def call(name: str, rows: int, *args: Tensor) -> Tensor:
+    def call(name: str, rows: int, *args: Any) -> Tensor:
         *signals, p = args
         terms = {key: partial(_learned, key, net, p) for key, net in problem.networks.items()}
         return userplant.call(functions[name], rows, signals, userplant.Parameters(p, **terms))
@@ -248,7 +242,7 @@ def _from_file(problem: Problem, values: dict[str, Array]) -> Model:
     return model
 
 
-def _learned(name: str, net: Network, p: Values, *args: Tensor) -> Tensor:
+def _learned(name: str, net: Network, p: Values, *args: Tensor) -> Tensor | list[Tensor]:
     """A learned term, such as f_u and f_x in (7b), scaled by the ranges in the problem file.
 
     A linear path runs beside the network, so that the term goes on beyond the range of the log.
@@ -262,7 +256,7 @@ def _learned(name: str, net: Network, p: Values, *args: Tensor) -> Tensor:
 
 
 @np.errstate(all="ignore")
-def _fastest(model: Model, x: Array, u: Array) -> tuple[float, int]:
+def fastest(model: Model, x: Array, u: Array) -> tuple[float, int]:
     """|eigenvalue| x period of the quickest motion at (x, u), and the state that it belongs to."""
     a = newton.jacobian(lambda x: model.dynamics(x, u, model.parameters), x)[0]
     a = np.where(np.isfinite(a), a, 0.0) * model.problem.period * (not model.discrete)
@@ -272,19 +266,7 @@ def _fastest(model: Model, x: Array, u: Array) -> tuple[float, int]:
 def substeps(model: Model) -> int:
     """Enough RK4 steps a period that |eigenvalue| x step stays under 1 at a plausible state."""
     u = model.problem.input_limits.mean(axis=1, keepdims=True)
-    return min(max(math.ceil(_fastest(model, model.guess(), u)[0]), 1), 20)
-
-
-def check_stiffness(model: Model, x: Array, u: Array) -> None:
-    speed, row = _fastest(model, x, u)
-    if speed > RK4_LIMIT * model.substeps:
-        name = list(model.problem.states)[row]
-        raise InputError(
-            f"{name} is too quick to integrate: a period is {speed:,.0f} of its time constants. "
-            f"If the plant jumps there, as with np.sign({name}), write np.tanh({name} / width) "
-            "with a width near 1 % of its range. Otherwise replace that state by its steady "
-            "value, or raise `substeps`."
-        )
+    return min(max(math.ceil(fastest(model, model.guess(), u)[0]), 1), 20)
 
 
 def stepper(model: Model, batch: int, varied: Sequence[str] = ()) -> Program:
@@ -296,7 +278,7 @@ def stepper(model: Model, batch: int, varied: Sequence[str] = ()) -> Program:
         return {"x": x, "y": model.output(x, p)}
 
     problem = model.problem
-    inputs = {"x": np.zeros((len(problem.states), batch)), "seconds": problem.period}
+    inputs = {"x": np.zeros((len(problem.states), batch)), "seconds": np.array(problem.period)}
     inputs |= {"u": np.zeros((len(problem.inputs), batch))}
     inputs |= {f"p.{name}": np.zeros(batch) for name in varied}
     return Program(advance, inputs, np.float64)

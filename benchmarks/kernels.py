@@ -45,15 +45,15 @@ LIBC = {
 
 
 def paper_controller(sizes: tuple[int, ...], activation: str) -> Controller:
-    """Random weights, and as in the paper no context and no feed-forward."""
-    c = sample(sizes[1:-1], activation, states=2, preview=sizes[0] - 4, context=False)
-    return replace(c, linear=0 * c.linear)
+    """Random weights, and as in the paper no linear law, thresholds, guards or gate."""
+    c = sample(sizes[1:-1], activation, states=2, preview=sizes[0] - 4, paper=True)
+    return replace(c, gains=0 * c.gains)
 
 
 def trained(c: Controller, steps: int = 2000) -> Controller:
     """Fit a steep, saturating law, so that the weights grow as those of a policy do."""
     rng = np.random.default_rng(0)
-    z = rng.uniform(-1, 1, (len(c.features), 512)) * np.geomspace(0.03, 1, 512)
+    z = rng.uniform(-1, 1, (c.errors, 512)) * np.geomspace(0.03, 1, 512)
     law = np.clip(rng.normal(0, 4, (1, len(z))) @ z + 8 * z[:1] * abs(z[1:2]), -1, 1)
     start = {f"{i}{j}": p for i, layer in enumerate(c.layers) for j, p in enumerate(layer)}
 
@@ -87,9 +87,9 @@ def network_cycles(c: Controller, kernel: str, z: Array, folder: Path) -> int:
     assert network is not None
     harness = targets.HARNESSES / "network.c"
     machine = targets.link_m3(folder / "network.elf", ["infer"], f"-I{folder}", harness)
-    counts = np.rint(z * network.limits).astype(np.int16)
-    outputs, cycles = _infer(machine, counts, np.int32)
-    np.testing.assert_array_equal(outputs, fixed_mlp.forward(network, counts.astype(np.int64)))
+    counts = (z * fixed_mlp.FULL).astype(np.int64) >> network.shifts
+    outputs, cycles = _infer(machine, counts.astype(np.int16), np.int32)
+    np.testing.assert_array_equal(outputs, fixed_mlp.forward(network, counts * 2.0**network.shifts))
     return cycles
 
 

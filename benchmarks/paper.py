@@ -15,8 +15,7 @@ import io
 import json
 from dataclasses import asdict
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -89,7 +88,7 @@ class Handover(Rig):
         self.rig = run_experiment.make_rig(models.virtual_rig(load("default")), 0)
         self.next = run_experiment.make_rig(model, 0)
 
-    def advance(self, volts: float, seconds: float) -> None:
+    def advance(self, volts: Any, seconds: float) -> None:
         self.rig = self.next if volts > GENTLE else self.rig
         self.rig.advance(volts, seconds)
 
@@ -102,7 +101,7 @@ def row(out: Path, name: str) -> None:
     family, folder = "linear" if kind == "empc" else kind, out / name
     p = load(family if kind == "empc" else name)
     write_atomically(folder / "model.json", (out / family / "model.json").read_bytes())
-    plant = models.build(p, artifacts.load(folder / "model.json")["parameters"])
+    plant = models.restore(p, artifacts.load(folder / "model.json"))
     result: dict[str, Any] = {
         "controller": LABELS.get(kind, kind),
         "horizon": int(horizon or p.controller.preview),
@@ -120,7 +119,7 @@ def row(out: Path, name: str) -> None:
     else:
         with contextlib.suppress(JobError):  # a failed verdict is a result, and is reported
             commands.train(p, out=folder)
-        commands.export(p, out=folder)
+        commands.export(p, out=folder, unverified=True)
         verified = artifacts.load(folder / "verification.json")["passed"]
         result |= {"size": "-".join(map(str, p.controller.hidden)), "verified": verified}
     if name in PUBLISHED:
@@ -170,7 +169,7 @@ def report(out: Path) -> None:
         (4, ["ode-6", "ode-12", "ude-6", "ude-12", "default"]),
     ):
         runs = {
-            name: SimpleNamespace(**{key: np.array(rows[name]["run"][key]) for key in "ryux"})
+            name: Run(**{key: cast(Any, np.array(a)) for key, a in rows[name]["run"].items()})
             for name in names
         }
         title = f"Figure {number}: each on its own model, in the emulated Due"

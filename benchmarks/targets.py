@@ -108,10 +108,6 @@ def step_cost(folder: Path) -> Run:
     return run_m3(folder, stress_readings(folder))
 
 
-def controller_hash(folder: Path) -> int:
-    return int(re.findall(r"DPC_HASH\b.*?0x([0-9a-fA-F]+)", (folder / "dpc.h").read_text())[0], 16)
-
-
 def _macros(folder: Path) -> dict[str, float]:
     found = re.findall(r"#define DPC_(\w+) \(?(-?\d[\d.e+-]*)", (folder / "dpc.h").read_text())
     return {name: float(value) for name, value in found}

@@ -25,8 +25,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from benchmarks import peers
 from tinydpc import ROOT, dpc, models, problem
 from tinydpc.autodiff.adamw import AdamW
-from tinydpc.autodiff.replay import Program
-from tinydpc.control import forms
+from tinydpc.control import paper
 
 PROBLEMS = {"linear": "linear-12", "rk4": "ode-12"}
 BATCHES = (3000, 256)
@@ -47,13 +46,14 @@ def task(objective: dpc.Objective) -> peers.Task:
     """The problem as plain arrays, for the peers."""
     model, c, region = objective.model, objective.first, objective.region
     p, q, values = model.problem, model.problem.loss, model.parameters
-    nv = c.features.shape[1] - 1
+    # The columns of (s, y, R): the paper's law reads neither the queue nor the constant.
+    read = np.delete(np.arange(c.features.shape[1] - 1), len(c.update))
     integral = q.integrator * p.controller.integrator_limit**2
     tracking = [p.outputs["y"].weight, p.states["rate"].weight, integral]
     arrays = objective.design.weights | {
         "depth": len(c.layers),
-        "zoom": forms.HEADROOM,
-        "filter": np.vstack([c.features[:, :nv], c.update[:, :nv]]),
+        "zoom": paper.ZOOM,
+        "filter": np.vstack([c.features[:-1, read], c.update[:, read]]),
         "y_mid": c.y_range.mean(),
         "y_half": np.ptp(c.y_range) / 2,
         "low": p.state_limits[:, 0],
@@ -72,17 +72,22 @@ def task(objective: dpc.Objective) -> peers.Task:
         arrays["ode"] = [thrust, values["g"] / length, damping]
     for part, stream in (("train", dpc.TRAINING), ("validation", dpc.VALIDATION)):
         data = objective.data(stream).draw()
-        arrays |= {f"{part}.{key}": data[key] for key in ("x", "s", "windows", "r")}
+        signals = {
+            "x": data.start.x,
+            "s": data.start.memory.s,
+            "windows": data.windows,
+            "r": data.r,
+        }
+        arrays |= {f"{part}.{key}": value for key, value in signals.items()}
     return {key: np.array(value, order="C") for key, value in arrays.items()}
 
 
 def ours(objective: dpc.Objective) -> Callable[[float], float]:
     data, weights = objective.data(dpc.TRAINING), objective.design.weights
-    program = Program(objective.with_gradient, weights | data.draw())
     optimiser = AdamW(weights, objective.model.problem.train.decay)
 
     def step(rate: float) -> float:
-        out = program(optimiser.weights | data.draw())
+        out = objective.next(optimiser.weights, data, objective.plain)
         optimiser.step(out, rate)
         return float(out["loss"])
 

@@ -1,6 +1,5 @@
-"""Problems and a briefly trained controller that several test files share."""
+"""Problems and the default recipe's controller, which several test files share."""
 
-import contextlib
 import os
 import shutil
 from pathlib import Path
@@ -14,7 +13,6 @@ from tinydpc import (
     commands,  # noqa: E402
     problem,  # noqa: E402
 )
-from tinydpc.errors import JobError  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -56,12 +54,10 @@ def real_data():
 @pytest.fixture(scope="session")
 def _pendulum(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pendulum")
-    changes = """identify.samples = 1500\nexperiment.hold = 2\nverify.runs = 100
-    train.steps = 600\nloss.margin = 0.1  # so brief a training needs room to keep the limits"""
+    changes = "identify.samples = 1500\nexperiment.hold = 2"
     (folder / "problem.toml").write_text(f"base = '{problem.DEFAULT}'\n{changes}\n")
     commands.identify(folder, out=folder, port="sim")
-    with contextlib.suppress(JobError):  # the tests that care about the verdict assert on it
-        commands.train(folder, out=folder)
+    commands.train(folder, out=folder)
     return folder
 
 

@@ -7,11 +7,12 @@
 
 #include "compact/compact.h"
 #include "fast/fast.h"
-#include "ranges.h" /* y_range, u_range and u_safe, from the float controller */
+#include "ranges.h" /* y_range, u_range, u_safe and slew, from the float controller */
 
 enum { NY = FAST_NY, NU = FAST_NU, NR = NY * (FAST_PREVIEW + 1) };
 
 static uint64_t seed;
+static double last[NU]; /* what the plant has now; NaN if that is not known */
 
 static uint32_t draw(void) { /* Knuth's 64-bit linear congruential generator */
     seed = seed * 6364136223846793005u + 1442695040888963407u;
@@ -47,14 +48,29 @@ static void step_floats(fast_state *a, compact_state *b) {
     fast_state before = *a;
     unsigned status = fast_step(a, y, r, u);
     assert(status == compact_step(b, y, r, same_u) && memcmp(u, same_u, sizeof u) == 0);
-    assert(status < 8);
+    assert(status < 16);
     if (!finite) assert(status == FAST_BAD_INPUT);
     if (mood < 2) assert(!(status & FAST_BAD_INPUT));
-    for (int i = 0; i < NU; i++) assert(u[i] >= u_range[i][0] && u[i] <= u_range[i][1]);
-    if (status & FAST_BAD_INPUT) {
-        for (int i = 0; i < NU; i++) assert(u[i] == u_safe[i]);
-        assert(a->started == before.started && memcmp(a->s, before.s, sizeof a->s) == 0);
+    for (int i = 0; i < NU; i++) {
+        double low = u_range[i][0], high = u_range[i][1], step = fabs(u[i] - last[i]);
+        assert(u[i] >= low && u[i] <= high);
+        if (last[i] >= low && last[i] <= high) assert(step <= slew[i]);
+        if (status & FAST_BAD_INPUT) /* at the safe input, or on the way there at full speed */
+            assert(u[i] == u_safe[i] || isnan(step) || step > 0.999 * slew[i]);
+        last[i] = u[i];
     }
+    if (status & FAST_BAD_INPUT) assert(a->started == before.started);
+}
+
+static void apply(fast_state *a, compact_state *b) {
+    float u[NU];
+    for (int i = 0; i < NU; i++) {
+        double share = draw() / 4294967296.0;
+        double inside = share * u_range[i][0] + (1 - share) * u_range[i][1];
+        u[i] = draw() % 4 ? (float)inside : any_bits();
+        if (isfinite(u[i])) last[i] = u[i];
+    }
+    fast_applied(a, u), compact_applied(b, u);
 }
 
 static void step_counts(fast_state *a, compact_state *b) {
@@ -64,6 +80,8 @@ static void step_counts(fast_state *a, compact_state *b) {
     for (int i = 0; i < NR; i++) r[i] = (int32_t)draw() >> shift;
     assert(fast_step_counts(a, y, r, u) == compact_step_counts(b, y, r, same_u));
     assert(memcmp(u, same_u, sizeof u) == 0);
+    for (int i = 0; i < NU; i++) u[i] = (int32_t)draw() >> shift, last[i] = NAN;
+    if (draw() % 2) fast_applied_counts(a, u), compact_applied_counts(b, u);
 }
 
 int main(int argc, char **argv) {
@@ -72,10 +90,13 @@ int main(int argc, char **argv) {
     fast_state a;
     compact_state b;
     for (long k = 0, steps = atol(argv[2]); k < steps; k++) {
-        if (k == 0 || draw() % 500 == 0) fast_reset(&a), compact_reset(&b);
+        if (k == 0 || draw() % 500 == 0) {
+            fast_reset(&a), compact_reset(&b);
+            for (int i = 0; i < NU; i++) last[i] = NAN;
+        }
+        while (draw() % 4 == 0) apply(&a, &b);
         (draw() % 8 ? step_floats : step_counts)(&a, &b);
-        assert(memcmp(a.s, b.s, sizeof a.s) == 0);
-        for (size_t i = 0; i < sizeof a.s / sizeof *a.s; i++) assert(labs(a.s[i]) <= 1L << 30);
+        assert(memcmp(a.v, b.v, sizeof a.v) == 0);
     }
     return 0;
 }

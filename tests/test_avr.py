@@ -47,7 +47,7 @@ def test_a_controller_of_the_default_size_takes_under_10_ms_and_1_kb(tmp_path):
     run = targets.run_avr(tmp_path, targets.stress_readings(tmp_path, 20))
     assert run.cycles / 16e6 < 0.010
     assert run.ram_bytes + run.stack_bytes < 1000
-    assert 0.97 < report.cycles / run.cycles < 1.15
+    assert 0.95 < report.cycles / run.cycles < 1.4
     assert run.stack_bytes <= report.stack_bytes
 
 

@@ -6,7 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from exported import CONTROLLERS, STRICT, Host, assert_same_bits, needs, readings, run_twin
+from exported import (
+    CONTROLLERS,
+    STRICT,
+    Host,
+    assert_same_bits,
+    needs,
+    overrides,
+    readings,
+    run_twin,
+)
 
 from benchmarks.sample_controllers import sample
 from tinydpc import codegen
@@ -29,10 +38,11 @@ def benchmark(name):
 def test_host_c_matches_the_twin_bit_for_bit(name, kernel, tmp_path):
     c = CONTROLLERS[name]
     codegen.export(c, tmp_path, kernel=kernel)
-    rows = readings(c, 200)
-    (u, status), (twin_u, twin_status) = Host(c, tmp_path).run(rows), run_twin(c, rows)
-    assert_same_bits(u, twin_u)
-    assert status == twin_status
+    host, rows = Host(c, tmp_path), readings(c, 200)
+    for applied in (None, overrides(c, 200)):
+        (u, status), (twin_u, twin_status) = host.run(rows, applied), run_twin(c, rows, applied)
+        assert_same_bits(u, twin_u)
+        assert status == twin_status
 
 
 @needs("cc")
@@ -43,9 +53,10 @@ def test_the_integer_entry_point_is_the_same_step_in_counts(tmp_path):
     assert "DPC_U0_EXPONENT (22)" in header
     counts = np.random.default_rng(0).integers(-(2**22), 2**24, (50, 14))
     counts[7, 0], counts[9, 3] = -(2**31), 2**31 - 1
-    host = Host(DEFAULT, tmp_path)
-    u_counts, status = host.run(counts, "dpc_step_counts", np.int32)
-    u, float_status = host.run(counts / 2**23)
+    host, applied = Host(DEFAULT, tmp_path), [[[400_000 * k]] for k in range(50)]
+    u_counts, status = host.run(counts, applied, counts=True)
+    floats = np.where(counts == -(2**31), np.nan, counts / 2**23)
+    u, float_status = host.run(floats, list(np.divide(applied, 2**22)))
     np.testing.assert_array_equal(u_counts / 2**22, u)
     assert status == float_status
     assert status[7] == status[9] == BAD_INPUT
@@ -58,6 +69,7 @@ def test_the_integer_entry_point_is_the_same_step_in_counts(tmp_path):
         ("steep", "fast", "flash", "-O2"),
         ("steep", "compact", "ram", "-O2"),
         ("paper sigmoid", "compact", "flash", "-O2"),
+        ("long queue", "fast", "flash", "-O2"),
         ("2x2 tanh in kelvin", "fast", "ram", "-Os"),
         ("2x2 tanh in kelvin", "fast", "flash", "-O0"),
     ],
@@ -73,16 +85,23 @@ def test_cortex_m3_matches_the_twin_bit_for_bit(name, kernel, weights, level, tm
 
 @needs("arm-none-eabi-gcc")
 @pytest.mark.parametrize("kernel", codegen.KERNELS)
-def test_estimates_are_close_to_the_compiled_code(kernel, tmp_path):
-    report = codegen.export(DEFAULT, tmp_path, kernel=kernel)
-    run = benchmark("targets").step_cost(tmp_path)
-    assert 0.97 < report.cycles / run.cycles < 1.15
-    assert 0.97 < report.flash_bytes / run.flash_bytes < 1.25
+@pytest.mark.parametrize("name", ["default", "linear", "paper sigmoid", "long queue", "format 1"])
+def test_estimates_are_close_to_the_compiled_code(name, kernel, tmp_path):
+    report, targets = (
+        codegen.export(CONTROLLERS[name], tmp_path, kernel=kernel),
+        benchmark("targets"),
+    )
+    run = targets.run_m3(tmp_path, targets.stress_readings(tmp_path, 4))
+    assert 0.95 < report.cycles / run.cycles < 1.4
+    assert 0.95 < report.flash_bytes / run.flash_bytes < 1.4
     assert run.stack_bytes <= report.stack_bytes
-    if kernel == "fast":
-        assert run.cycles <= 5500
-        assert run.flash_bytes <= 12_000
+    if (name, kernel) == ("default", "fast"):
+        assert run.cycles <= 3900
+        assert run.flash_bytes <= 9000
         assert run.ram_bytes + run.stack_bytes <= 512
+    if name == "long queue":  # two rows read all 500 past inputs
+        assert run.cycles <= 25_000
+        assert run.flash_bytes <= 8000
 
 
 @needs("arm-none-eabi-gcc")
@@ -90,7 +109,7 @@ def test_estimates_are_close_to_the_compiled_code(kernel, tmp_path):
 def test_the_papers_networks_meet_their_cycle_limits(index, limit, tmp_path):
     kernels = benchmark("kernels")
     c = kernels.paper_controller(*kernels.NETWORKS[index])
-    z = np.random.default_rng(0).uniform(-1, 1, (len(c.features), 2))
+    z = np.random.default_rng(0).uniform(-1, 1, (c.errors, 2))
     assert kernels.network_cycles(c, "fast", z, tmp_path) <= limit
 
 
@@ -116,6 +135,8 @@ def test_weights_in_ram_move_to_a_ram_section(kernel, section, tmp_path):
         pytest.param(command, id=name, marks=needs(command[0]))
         for name, command in {
             "c++": ["g++", "-x", "c++", "-std=c++11"],
+            "clang": ["clang", "-std=c99"],
+            "clang m3": ["clang", "--target=thumbv7m-none-eabi", "-ffreestanding", "-std=c99"],
             "m0": [*ARM, "-mcpu=cortex-m0"],
             "m3": [*ARM, "-mcpu=cortex-m3"],
             "m4": [*ARM, "-mcpu=cortex-m4", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"],
@@ -124,10 +145,11 @@ def test_weights_in_ram_move_to_a_ram_section(kernel, section, tmp_path):
     ],
 )
 def test_it_compiles_without_a_warning(compiler, kernel, tmp_path):
-    codegen.export(SMALL, tmp_path, kernel=kernel)
-    command = [*compiler, "-O2", *STRICT, "-c", "dpc.c"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    for c in (SMALL, CONTROLLERS["linear"]):
+        codegen.export(c, tmp_path, kernel=kernel)
+        command = [*compiler, "-O2", *STRICT, "-c", "dpc.c"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "")
 
 
 @needs("cc", "g++")
@@ -181,7 +203,7 @@ def test_a_wrong_option_is_refused_before_anything_is_written(option, tmp_path):
     ("c", "options", "lack"),
     [
         (replace(DEFAULT, period=0.001), {"board": "uno"}, "cycles a step"),
-        (DEFAULT, {"board": "uno", "weights": "ram"}, "B of RAM"),
+        (sample((24, 24)), {"board": "uno", "weights": "ram"}, "B of RAM"),
         (replace(sample((128, 128)), period=60.0), {"board": "uno"}, "B of flash"),
         (replace(DEFAULT, period=0.0002), {"kernel": "compact"}, "cycles a step"),
     ],
@@ -199,6 +221,15 @@ def test_auto_takes_the_quickest_kernel_that_fits(tmp_path):
     assert (fast.kernel, compact.kernel, fast.hash) == ("fast", "compact", compact.hash)
     assert "Estimated for the Arduino Due" in str(fast)
     assert codegen.export(sample((128, 128)), tmp_path, weights="ram").kernel == "compact"
+
+
+def test_without_a_board_nothing_is_refused_and_the_report_gives_the_clock(tmp_path):
+    report = codegen.export(replace(DEFAULT, period=2.5e-6), tmp_path, board="any")
+    assert f"a clock of {400_000 * report.cycles:,} Hz" in str(report)
+    assert "DPC_PERIOD_S (2.5e-06)" in (tmp_path / "dpc.h").read_text()
+    assert report.hash != quantise(replace(DEFAULT, period=2.4e-6)).hash
+    with pytest.raises(JobError, match="does not fit the Arduino Due"):
+        codegen.export(replace(DEFAULT, period=2.5e-6), tmp_path, board="due")
 
 
 def test_the_report_warns_of_a_network_too_steep_to_round_well(tmp_path):

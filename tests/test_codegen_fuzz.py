@@ -23,7 +23,12 @@ STEPS = 1_000_000 if SECONDS else 20_000
 def build(c, folder):
     for kernel in codegen.KERNELS:
         codegen.export(c, folder / kernel, kernel=kernel, prefix=kernel)
-    arrays = {"y_range[][2]": c.y_range, "u_range[][2]": c.u_range, "u_safe[]": c.u_safe}
+    arrays = {
+        "y_range[][2]": c.y_range,
+        "u_range[][2]": c.u_range,
+        "u_safe[]": c.u_safe,
+        "slew[]": c.slew,
+    }
     lines = [
         f"double {name} = {{{', '.join(map(str, np.ravel(x)))}}};" for name, x in arrays.items()
     ]
@@ -35,8 +40,9 @@ def build(c, folder):
 
 
 @needs("cc")
-def test_hostile_input_never_breaks_a_limit_or_the_state(tmp_path):
-    names = CONTROLLERS if SECONDS else ["steep", "2x2 tanh in kelvin"]
+def test_hostile_input_never_breaks_a_limit_or_the_slew(tmp_path):
+    every = [name for name in CONTROLLERS if name != "unread r"]  # which rightly ignores a NaN
+    names = every if SECONDS else ["steep", "2x2 tanh in kelvin"]
     programs = [build(CONTROLLERS[name], tmp_path / name) for name in names]
     deadline = time.monotonic() + SECONDS
     for seed, program in enumerate(itertools.cycle(programs)):

@@ -115,7 +115,7 @@ def test_compare_finds_the_floor_lowest_and_its_lqi_can_be_exported(write_proble
         assert row["LQI"]["rmse"] < 2 * row["optimal"]["rmse"]
     assert commands.experiment(tmp_path, out=tmp_path / "lqi")["violations"] == 0
     commands.export(tmp_path, out=tmp_path / "lqi", unverified=True)
-    assert "#define FEATURES 0" in (tmp_path / "lqi/c/dpc.c").read_text()
+    assert [("layer0" in (tmp_path / c).read_text()) for c in ("c/dpc.c", "lqi/c/dpc.c")] == [1, 0]
 
 
 def test_an_integrating_plant_with_an_output_that_is_only_measured(write_problem, tmp_path):

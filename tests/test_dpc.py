@@ -2,21 +2,19 @@
 
 from dataclasses import replace
 from itertools import count
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from scipy import linalg
 
-from tinydpc import ROOT, dpc, models, problem, run_experiment
-from tinydpc.autodiff import adamw
+from tinydpc import ROOT, commands, dpc, models, problem
+from tinydpc.arrays import to_unit
+from tinydpc.autodiff import adamw, soap
 from tinydpc.autodiff.replay import Program
-from tinydpc.control import controller, references, shape
-from tinydpc.control.rig import Rig
+from tinydpc.control import additions, controller, plants, references, scenarios
+from tinydpc.control.additions import Emphasis
+from tinydpc.control.scenarios import Trajectory
 
-BRIEF = "train = { steps = 24, batch = 8 }"
+BRIEF = "train = { steps = 24, batch = 8, horizon = 20 }\n"
 
 
 def small(path, **train):
@@ -25,23 +23,27 @@ def small(path, **train):
     return dpc.Objective(replace(model, actuator=None), 0)  # rounding has no true derivative
 
 
+def column(*values):
+    """One signal of one rollout, (time, 1, 1)."""
+    return np.array(values, float)[:, None, None]
+
+
 @pytest.mark.parametrize(
-    "path", ["aeropendulum", "tclab", "tanks", "paper/linear-6.toml", "paper/ode-12.toml"]
+    "path",
+    ["aeropendulum", "tclab", "tanks", "servo", "room", "paper/linear-6.toml", "paper/ode-12.toml"],
 )
 def test_the_gradient_of_a_whole_rollout_matches_differences(path):
-    objective, rng = small(path, horizon=25, batch=40), np.random.default_rng(0)
+    objective, rng = small(path, horizon=15, batch=40), np.random.default_rng(0)
     weights = {k: w + 0.01 * rng.normal(size=w.shape) for k, w in objective.design.weights.items()}
-    scenario = objective.data(dpc.TRAINING).draw()
     # A settled plant has no error at all, and |e| has no derivative there.
-    scenario["x"] = scenario["x"] + 0.01 * objective.region.x_scale * rng.random(
-        scenario["x"].shape
-    )
-    slopes = Program(objective.with_gradient, weights | scenario, np.float64)({})
+    start = objective.example.start
+    x = start.x + 0.01 * objective.region.x_scale * rng.random(start.x.shape)
+    case = replace(objective.example, start=replace(start, x=x))
+    inputs = objective.inputs(weights, case, objective.plain)
+    slopes = Program(objective.with_gradient, inputs, np.float64)({})
 
     def loss(name, change):  # in plain NumPy, with no tape
-        w, design = weights | {name: weights[name] + change}, objective.design
-        exact = {k: np.asarray(v, float) for k, v in scenario.items()}
-        return objective.value(design.controller(w), exact)["loss"] + design.penalty(w)
+        return objective.value(inputs | {name: weights[name] + change})["loss"]
 
     for name, w in weights.items():
         direction = 1e-7 * rng.normal(size=w.shape)
@@ -49,71 +51,119 @@ def test_the_gradient_of_a_whole_rollout_matches_differences(path):
         assert np.sum(slopes[name] * direction) == pytest.approx(expected, rel=1e-4, abs=1e-14)
 
 
+def test_a_rollout_is_the_closed_loop_written_out(write_problem):
+    """The lag with one sample of delay, under u = 0.5 (0.8 - y), by its exact recursion."""
+    objective, pole = dpc.Objective(models.build(write_problem(BRIEF)), 0), np.exp(-0.1)
+    model, region, c, zero = objective.model, objective.region, objective.first, np.zeros((1, 1))
+    late = plants.given(region, {}, np.ones((1, 1)))
+    start, signal = scenarios.at_rest(model, c, late, zero, zero, zero), np.zeros((33, 1, 1))
+    case = scenarios.build(model, region, c, late, start, signal, signal, None)
+    run = dpc.rollout(model, region, c, case, lambda c, m, y, r: (0.5 * (0.8 - y), y, m))
+    x, u = [0.0], [0.0]
+    for _ in range(20):
+        u.append(0.5 * (0.8 - x[-1]))
+        x.append(pole * x[-1] + (1 - pole) * u[-2])
+    np.testing.assert_allclose([run.x.ravel(), run.u.ravel()], [x[1:], u[1:]], atol=1e-6)
+
+
+def test_the_paper_s_policy_sees_a_difference_and_an_integrator():
+    """With r = 0.8, the readings 0.9 and 1.0 leave a fifth of 0.1 + 0.2 in the integrator."""
+    c = small("paper/ode-6.toml", batch=1).first
+    window = np.tile(controller.scale_reference(c, np.array([[0.8]])), (7, 1))
+    memory, differences = controller.first_memory(c, np.array([[0.9]])), []
+    for y in np.array([[[0.9]], [[1.0]]]):
+        v = np.vstack([memory.s, memory.q, to_unit(y, c.y_range), window, [1]])
+        differences.append((c.features @ v)[1, 0])
+        memory = controller.step(c, memory, y, window)[2]
+    assert memory.s[1, 0] == pytest.approx(0.06)
+    assert differences[0] == pytest.approx(0) and differences[1] > 0
+
+
 def test_the_loss_is_equation_2a():
     """Two samples of the paper's ODE policy with N = 12, summed by hand."""
     objective = small("paper/ode-12.toml", horizon=2, batch=1)
     x = np.array([[1.0, 3.5], [1.6, -1.0]])[..., None]
-    u, integral = np.array([2.0, 3.7])[:, None, None], np.array([[0, 0.1], [0, 0.2]])[..., None]
-    run = dpc.Trajectory(
-        x,
-        x[:, :1],
-        integral,
-        u,
-        np.array([9, 1.7])[:, None, None],
-        u / 1.85 - 1 + [[[0]], [[0.2]]],
-        {},
-    )
-    scenario = objective.data(dpc.TRAINING).draw() | {"r": np.full((2, 1, 1), 1.2)}
+    u, integral = column(2.0, 3.7), np.array([[0, 0.1], [0, 0.2]])[..., None]
+    run = Trajectory(x, x[:, :1], integral, u, column(9, 1.7), u / 1.85 - 1 + column(0, 0.2), None)
+    case = replace(objective.example, r=column(1.2, 1.2))
     tracking = 10 * (0.2**2 + 0.4**2) + 0.1 * (3.5**2 + 1) + 6 * (0.1**2 + 0.2**2)
     effort, smoothing, terminal = 0.01 * (2**2 + 3.7**2), 10 * 1.7**2, 7 * 0.4**2
     penalties = (3.5 - 3) + (1.6 - 1.5) + 0.2 * 1.85
     expected = (tracking + effort + smoothing + terminal + penalties) / 2
-    assert dpc.loss(objective.model, objective.region, run, scenario) == pytest.approx(expected)
+    found = dpc.loss(objective.model, objective.region, run, case, objective.plain)
+    assert found == pytest.approx(expected)
+
+
+TERMS = "absolute smoothing settling state_limits input_limits release knee margin".split()  # noqa: SIM905
+HELD = column(1, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("weights", "changes", "expected"),
+    [
+        # The errors are 0.5, -0.2 and 0.1, and the input's moves 0.1, 0.2 and 0.4 of its scale.
+        ("", {}, 0.3 / 3),
+        ("integrator = 9", {}, 0.3 / 3),  # this form has no integrator
+        ("input = 2", {}, (0.3 + 2 * 3 * 0.5**2) / 3),
+        ("terminal = 2", {}, (0.3 + 2 * 0.1**2) / 3),
+        ("smoothing = 2", {}, (0.3 + 2 * 0.21) / 3),
+        ("input_limits = 2", {}, (0.3 + 2 * 0.25) / 3),
+        ("settling = 2", {"quiet": HELD[::-1, 0]}, (0.3 + 2 * 0.4**2) / 3),
+        ("absolute = 2", {"steady": HELD[::-1, 0]}, (0.3 + 2 * (0.1 * 0.8 + 0.1)) / 3),
+        # Held above the reference: -0.2 is past it, and 0.1 is short of it.
+        ("release = 2", {"held": HELD}, (0.05 + 2 * (0.2 + 0.3 * 0.1)) / 3),
+        ("state_limits = 2", {}, (0.3 + 2 * 0.1) / 3),
+        ("state_limits = 2, margin = 0.1", {}, (0.3 + 2 * 0.15) / 3),
+        ("knee = 0.05", {}, 0.05 * np.log(1 + 0.1 / 0.05)),
+        # The penalty has a knee of its own, so a high cost does not mute it.
+        ("knee = 0.05, state_limits = 30", {}, 0.05 * np.log(3) + 0.5 * np.log(1 + 1 / 0.5)),
+        ("knee = 0.05", {"held": HELD}, 3 * 0.05 * np.log(1 + 1 / 3)),
+        # A plant that is there for margin.
+        (
+            "knee = 0.05, state_limits = 30, settling = 2",
+            {"judged": np.array([False]), "counts": 0.0, "quiet": HELD[::-1, 0]},
+            0.05 * np.log(1 + (0.2 * 0.3 + 4 * 2 * 0.4**2) / 3 / 0.05),
+        ),
+    ],
+)
+def test_each_term_of_the_default_loss_matches_a_worked_value(
+    write_problem, weights, changes, expected
+):
+    """On the lag, whose y has a scale of 1 and u one of 2, with x limited to 1.5."""
+    zeros = [f"{name} = 0" for name in TERMS if f"{name} =" not in weights]
+    table = ", ".join(filter(None, [weights, *zeros]))
+    settings = (
+        "states.x = { limits = [-9, 1.5], range = [-1, 1] }\ntrain = { horizon = 3, batch = 1 }"
+    )
+    objective = dpc.Objective(models.build(write_problem(f"{settings}\nloss = {{ {table} }}")), 0)
+    x, u = column(1.6, 0.9, 1.2), column(1, 1, 1)
+    run = Trajectory(x, x, 1 + x, u, column(0.2, 0.4, 0.8), column(1.25, 0, -1), None)
+    plain = {"r": column(1.1, 1.1, 1.1), "low": -9.0, "high": 1.5, "counts": 1.0, "joined": 1.0}
+    plain |= {"steady": 0.0, "quiet": 0.0, "judged": np.array([True])}
+    start = replace(objective.example.start, reset=np.array([False]))
+    case = replace(objective.example, start=start, **plain | changes)
+    found = dpc.loss(objective.model, objective.region, run, case, objective.plain)
+    assert found == pytest.approx(expected)
 
 
 def test_a_user_s_cost_is_added(write_problem):
     def loss(cost):
         plant = f"def plant(x, u, p): return [u[0] - x[0]]\ndef cost(x, u, r, p): return {cost}"
-        objective = dpc.Objective(models.build(write_problem("loss.knee = 0", plant)), 0)
-        scenario = objective.data(dpc.TRAINING).draw()
-        return Program(objective.with_gradient, objective.design.weights | scenario)({})[
-            "loss"
-        ], scenario
+        objective = dpc.Objective(models.build(write_problem(f"{BRIEF}loss.knee = 0", plant)), 0)
+        return objective.program({})["loss"], objective.example
 
-    (without, scenario), (added, _) = loss("0 * x[0]"), loss("p.gain ** 0 * r[0] ** 2")
-    assert added - without == pytest.approx(np.mean(scenario["r"] ** 2), rel=1e-4)
+    (without, case), (added, _) = loss("0 * x[0]"), loss("p.gain ** 0 * r[0] ** 2")
+    assert added - without == pytest.approx(np.mean(case.r**2 * case.judged), rel=1e-4)
 
 
-def test_the_observer_s_gain_is_kalman_s(write_problem):
-    from tinydpc.control import lq
-
-    p = np.eye(2)
-    a, c, q, r = np.array([[0.9, 1], [0, 1]]), np.array([[1.0, 0]]), np.diag([0.1, 0.2]), np.eye(1)
-    for _ in range(500):  # the filter's own recursion
-        gain = p @ c.T @ linalg.inv(c @ p @ c.T + r)
-        p = a @ (p - gain @ c @ p) @ a.T + q
-    np.testing.assert_allclose(lq.kalman(a, c, q, r), gain)
-
-
-@settings(max_examples=8)
-@given(st.floats(0.8, 1.3), st.floats(0.3, 1.2), st.integers(0, 9))
-def test_any_stable_loop_is_offset_free_on_a_wrong_plant(factor, setpoint, seed):
-    """The network is untrained and the thrust is wrong, so only the controller's form can do it."""
-    model = replace(models.virtual_rig(problem.load()), actuator=None)
-    c = dpc.Objective(model, seed).first
-    truth = replace(model, parameters=model.parameters | {"thrust": np.array(27.75 * factor)})
-    rig = Rig(truth, np.zeros((3, 1)), np.zeros((1, 1)), 0)
-    run = run_experiment.simulate(rig, c, np.full((700, 1), setpoint))
-    assert run.y[-1, 0] == pytest.approx(setpoint, abs=3e-4)
-
-
-@settings(max_examples=20)
-@given(st.floats(-1e6, 1e6), st.floats(0, 1e3))
-def test_input_limits_hold_by_construction(y, size):
-    c = small("starter").first
-    c = replace(c, layers=tuple((size * w, b) for w, b in c.layers))
-    u, _, _ = controller.step(c, np.ones((len(c.update), 1)), np.array([[y]]), np.zeros((13, 1)))
-    assert -12 <= u.item() <= 12
+def test_a_multiplier_rises_while_its_limit_is_broken_and_else_falls(write_problem):
+    objective = dpc.Objective(models.build(write_problem(BRIEF + "states.x.limits = [-2, 2]")), 0)
+    found = []
+    for x in (3.0, 0.0):
+        more = Emphasis.none(1)
+        more.follow(objective.model, np.full((20, 1, 8), x), objective.example)
+        found.append(more.limits.item())
+    assert found[0] > 1 > found[1]
 
 
 def test_references_start_where_the_last_ended_and_stay_in_range():
@@ -122,6 +172,34 @@ def test_references_start_where_the_last_ended_and_stay_in_range():
     moves = np.count_nonzero(np.diff(r, axis=0, prepend=last), axis=0)
     assert np.abs(r).max() <= 1 and np.median(np.abs(r[0] - last)) < 0.01
     assert {0, 1, 2, 100} <= set(moves)  # flat, one step, two steps, a smooth curve
+
+
+def test_loads_jump_anywhere_in_their_range_also_during_a_move():
+    objective = small("servo", batch=2000)
+    load, r = objective.example.loads[:, 0], objective.example.r[:, 0]
+    assert (load.min(), load.max()) == pytest.approx((-0.06, 0.06))
+    jumps, steps = (np.abs(np.diff(a, axis=0)) for a in (load, r))
+    assert np.any(
+        (jumps.max(axis=0) > 0.1) & (steps.max(axis=0) > 3) & (jumps.argmax(0) > steps.argmax(0))
+    )
+
+
+def test_the_fit_s_errors_widen_the_spreads(write_problem):
+    model = replace(models.build(write_problem()), errors={"gain": 0.2, "lag": 0.001})
+    spreads = plants.spreads(model, plants.widened(model))
+    assert spreads == {
+        "gain": pytest.approx((1 / 1.4, 1.4)),
+        "lag": pytest.approx((1 / 1.15, 1.15)),
+    }
+
+
+def test_soap_is_adam_in_the_gradient_s_own_axes():
+    """A steady gradient of rank one has one entry there, which Adam scales to 1."""
+    gradient = np.outer([3.0, -4.0], [1.0, 2.0, 2.0])
+    optimiser = soap.Soap({"w": np.zeros((2, 3))}, 0.0, np.inf)
+    for rate in [0.0] * 1000 + [1.0]:
+        optimiser.step({"w": gradient}, rate)
+    np.testing.assert_allclose(optimiser.weights["w"], -gradient / 15, atol=1e-3)
 
 
 def test_training_repeats_for_a_seed_and_lowers_the_loss(write_problem):
@@ -134,46 +212,65 @@ def test_training_repeats_for_a_seed_and_lowers_the_loss(write_problem):
 
 def test_the_three_data_sets_differ():
     objective = small("paper/ode-6.toml")
-    sets = [
-        objective.data(stream).draw()["x"] for stream in (dpc.TRAINING, dpc.VALIDATION, dpc.TEST)
-    ]
+    sets = [objective.data(k).draw().start.x for k in (dpc.TRAINING, dpc.VALIDATION, dpc.TEST)]
     assert len(np.unique(np.hstack(sets)[0])) == 9000
 
 
-@pytest.mark.parametrize("ending", ["interrupted", "diverged"])
-def test_the_best_checkpoint_survives(write_problem, monkeypatch, ending):
-    model, calls, step = (
-        models.build(write_problem(BRIEF.replace("24", "48"))),
-        count(),
-        adamw.AdamW.step,
-    )
-    whole = dpc.train(model)
+def spoil(monkeypatch, when, error=None):
+    """Make the weights NaN at the optimiser's steps for which `when` holds."""
+    calls, step = count(), adamw.AdamW.step
 
     def spoiled(self, gradients, rate):
-        if next(calls) == 9:
+        if when(next(calls)):
             self.theta[:] = np.nan
-            if ending == "interrupted":
-                raise KeyboardInterrupt
+            if error:
+                raise error
         return step(self, gradients, rate)
 
     monkeypatch.setattr(adamw.AdamW, "step", spoiled)
-    cut_short = dpc.train(model)
-    assert cut_short.ended == ending and cut_short.history[:3] == whole.history[:3]
-    assert np.isfinite(cut_short.test_loss) and np.isfinite(cut_short.controller.layers[0][0]).all()
+
+
+def test_a_blow_up_is_rolled_back_and_goes_on_at_a_lower_rate(write_problem, monkeypatch, capsys):
+    spoil(monkeypatch, lambda call: call == 9)
+    result = dpc.train(models.build(write_problem(BRIEF)))
+    assert "blew up, and is rolled back. The rate is now 0.005" in capsys.readouterr().out
+    assert result.ended == "finished" and result.history[-1][0] == 24
+    assert result.history[-1][2] < result.history[2][2] < result.history[0][2]
 
 
 @pytest.mark.parametrize(
-    ("gain", "net", "expected"),
-    [
-        ([-1, 0], lambda z: 0 * z[:1], 0),  # the LQ law itself
-        ([0, 1], lambda z: 0 * z[:1], 0.5),  # it repeats its last input, and so rests anywhere
-        ([0, 1], lambda z: -z[:1] - z[1:2] + 3 * z[-1:], 0),  # the network restores the LQ law
-        # A kink in the innovation bends by 2 |n|, and the mean of |n| / size is sqrt(2 / pi).
-        ([-1, 0], lambda z: np.abs(z[2:3]), 0.2 * 2 * np.sqrt(2 / np.pi)),
-    ],
+    ("ending", "error"), [("interrupted", KeyboardInterrupt), ("diverged", None)]
 )
-def test_the_shape_penalty_matches_worked_examples(gain, net, expected):
-    lag = SimpleNamespace(a=np.diag([0.9, 1]), b=np.array([[0.1], [0]]), c=np.ones((1, 2)))
-    probes = shape.draw(lag, 0, np.ones((6, 1)), np.ones((6, 1)), np.random.default_rng(0))
-    found = shape.penalty(probes, net, np.array([gain]), np.array([[-1, 0]]))
-    assert found == pytest.approx(expected, rel=0.06, abs=1e-9)
+def test_the_best_checkpoint_survives(write_problem, monkeypatch, ending, error):
+    model = models.build(write_problem(BRIEF))
+    whole = dpc.train(model)
+    spoil(monkeypatch, lambda call: call >= 9, error)
+    cut_short = dpc.train(model)
+    assert cut_short.ended == ending and cut_short.history == whole.history[:3]
+    assert np.isfinite(cut_short.test_loss) and np.isfinite(cut_short.controller.layers[0][0]).all()
+
+
+def test_the_round_with_the_fewest_shortfalls_is_kept(write_problem, monkeypatch):
+    seen, stressed, found = [], [], iter([2, 0, 1, 1])
+
+    def shortfalls(c):
+        seen.append(c)
+        return ["poles"] * next(found), ["gain margin"]
+
+    monkeypatch.setattr(additions.Emphasis, "stress", lambda _, missed: stressed.append(missed))
+    result = dpc.train(models.build(write_problem(BRIEF)), 0, shortfalls)
+    assert stressed == [["gain margin"]] * 3
+    kept = [np.array_equal(result.controller.gains, c.gains) for c in seen]
+    assert kept == [False, True, False, False]
+
+
+def test_the_default_recipe_tracks_well_and_passes(pendulum):
+    """The fixture is trained with no change to the recipe. The steps are those of the example."""
+    with (pendulum / "problem.toml").open("r+") as file:
+        text = file.read().replace("experiment.hold = 2", "")
+        file.seek(0)
+        file.truncate(file.write(text))
+    verdict = commands.verify(pendulum, out=pendulum)
+    metrics = commands.experiment(pendulum, out=pendulum, port="sim")
+    assert verdict["passed"] and metrics["samples"] == 4500
+    assert metrics["rmse"] <= 0.042 and metrics["violations"] == 0

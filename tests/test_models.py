@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from scipy import signal
 from scipy.integrate import solve_ivp
 
-from tinydpc import ROOT, dpc, models, problem
-from tinydpc.control import observer
+from tinydpc import ROOT, models, problem
+from tinydpc.control import observer, plants
 from tinydpc.errors import InputError
 
 TWO_STATES = "states.z = {}"
@@ -130,8 +130,8 @@ def test_a_linear_model_can_be_given_as_matrices(write_problem):
     [
         ("outputs.y.setpoints = [-1, 3]", "u[0] - x[0]", "y = 3 is unreachable"),
         ("states.x.limits = [0, 5]", "u[0] - x[0]", "unreachable with x within"),
-        (TWO_STATES, "u[0] - x[0], x[1] + u[0]", "unobservable: z|diverges"),
-        (TWO_STATES, "u[0] - x[0] + x[1], x[1]", "diverges: z"),
+        (TWO_STATES, "u[0] - x[0], x[1] + u[0]", "unobservable: z|controlled about rest"),
+        (TWO_STATES, "u[0] - x[0] + x[1], x[1]", "controlled about rest.* z"),
         (TWO_STATES, "x[1], u[0] - x[1] - np.sign(x[1])", r"z is too quick.*np\.tanh\(z"),
         (TWO_STATES, "x[1] - x[0], 1e4 * (u[0] - x[1])", "z is too quick.* 1,000 of its time"),
     ],
@@ -139,4 +139,4 @@ def test_a_linear_model_can_be_given_as_matrices(write_problem):
 def test_a_hopeless_problem_says_why(write_problem, changes, slopes, message):
     p = write_problem(changes, f"import numpy as np\ndef plant(x, u, p): return [{slopes}]")
     with pytest.raises(InputError, match=message):
-        observer.design(p, dpc.widened(models.build(p)))
+        observer.design(models.build(p), plants.widened(models.build(p)))

@@ -44,7 +44,9 @@ def test_imports_follow_the_order_of_layers():
             assert layer(name) <= layer(dotted(path)), f"{path} imports {name}"
 
 
-def test_few_files_lie_loose():
+def test_the_front_door_stays_small():
+    for name in ("dpc.py", "models.py", "run_experiment.py"):
+        assert len((ROOT / name).read_text().splitlines()) <= 300, name
     assert len(list(ROOT.glob("tinydpc/*.py"))) <= 12
 
 

@@ -9,10 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from tinydpc import artifacts, commands, device, dpc, models, problem
+from tinydpc import ROOT, artifacts, commands, device, models, problem
+from tinydpc.aeroshield import board
+from tinydpc.control import default, plants
 from tinydpc.control.controller import Controller
 from tinydpc.errors import InputError, JobError
-from tinydpc.verify import poles, verdict
+from tinydpc.verify import margins, poles, trials, verdict
+
+INTEGRATOR = "def plant(x, u, p): return [x[0] + u[0]]"
 
 
 @given(st.integers(0, 600), st.integers(1, 50))
@@ -21,34 +25,104 @@ def test_the_confidence_bound_is_exact(kept, lost):
     assert verdict.lower_bound(kept, kept + lost, 0.95) == pytest.approx(expected, abs=1e-9)
 
 
-@pytest.mark.parametrize(("k", "gain", "delay"), [(0.5, 4.0, 2), (0.8, 2.5, 1), (1.5, 4 / 3, 0)])
-def test_margins_match_the_closed_form(k, gain, delay):
+def proportional(k):
+    """u = k (r - y), for the lag's problem."""
+    wide, none = np.array([[-9.0, 9.0]]), np.zeros((1, 0))
+    return Controller(
+        **{"period": 0.1, "preview": 0, "queue": 1, "outputs": ("y",), "inputs": ("u",)},
+        **{"y_range": wide, "r_range": wide, "u_range": wide, "u_safe": np.zeros(1)},
+        **{"slew": np.array([18.0]), "start": np.zeros((1, 2)), "predict": none},
+        **{"gate": np.full((1, 1), 2.0), "features": np.array([[0, -0.5, 0.5, 0], [0, 0, 0, 1]])},
+        **{"errors": 1, "gains": np.array([[2 * k, 0]]), "layers": (), "thresholds": ()},
+        **{"activation": "relu", "guards": (), "update": np.zeros((0, 5))},
+    )
+
+
+@pytest.mark.parametrize(
+    ("k", "gain", "delay"), [(0.4, 4, 3), (0.55, 3, 2), (0.9, 2, 1), (1.5, 1.25, 0)]
+)
+def test_poles_and_margins_match_the_closed_form(write_problem, k, gain, delay):
     """x' = x + u under u = -k x has its pole at 1 - k, and bears a gain of 2 / k.
 
-    With d samples of delay it is stable while k < 2 sin(pi / (4 d + 2)): 1, 0.618, 0.445.
+    With d samples of delay it is stable while k < 2 sin(pi / (4 d + 2)): 1, 0.618, 0.445, 0.347.
     """
-    unit = np.array([[-1.0, 1.0]])
-    c = Controller(
-        1.0,
-        0,
-        ("y",),
-        ("u",),
-        unit,
-        unit,
-        unit,
-        np.zeros(1),
-        start=np.zeros((0, 2)),
-        features=np.zeros((0, 3)),
-        linear=np.array([[-k, k, 0]]),
-        update=np.zeros((0, 4)),
-        layers=(),
-        activation="relu",
-        context=None,
+    model = models.build(write_problem("discrete = true", INTEGRATOR))
+    region, c = plants.widened(model), proportional(k)
+    assert np.hypot(*poles.of(model, region, c, np.array([[0.2]])).T).max() == pytest.approx(
+        abs(1 - k)
     )
-    loop = poles.examine(lambda x, u: x + u, lambda x: x, c, np.array([[0.2]]), np.zeros((1, 1)))
-    assert loop.radius == pytest.approx(abs(1 - k))
-    assert gain / 1.045 <= loop.gain_margin <= gain
-    assert loop.delay_margin == delay
+    found = margins.measure(model, region, c)
+    assert (found.gain.min(), found.delay.min()) == (gain, delay)
+
+
+def test_a_limit_cycle_behind_a_stable_rest_costs_the_margin(write_problem):
+    """Near rest the input is weak, so the poles see a gain of 0.3 where large moves have 1.5."""
+    plant = (
+        "import numpy as np\ndef plant(x, u, p): return [x[0] + u[0] - 0.008 * np.tanh(100 * u[0])]"
+    )
+    model = models.build(write_problem("discrete = true", plant))
+    region, c = plants.widened(model), proportional(1.5)
+    assert np.hypot(*poles.of(model, region, c, np.array([[0.2]])).T).max() == pytest.approx(0.7)
+    assert margins.measure(model, region, c).gain.min() == 1.25
+
+
+def test_a_load_step_s_peak_and_recovery_match_the_closed_form(write_problem):
+    """The load enters through a washout, so the error is its size, 1, times 0.5^k."""
+    plant = "def plant(x, u, p): return [x[0] + u[0] + p.load - x[1], p.load + 0 * x[1]]"
+    changes = "discrete = true\nstates.last = {}\ndisturbances.load.range = [-1, 1]"
+    model = models.build(write_problem(changes, plant))
+    (step,) = margins.load_steps(model, plants.widened(model), proportional(0.5))
+    assert (step.name, step.size, step.peak, step.recovery) == (
+        "load",
+        1,
+        pytest.approx(1, abs=1e-4),
+        0.5,
+    )
+
+
+def test_only_what_no_input_could_prevent_is_excused(write_problem):
+    """A load of 1 moves the lag by 1 - exp(-t), in 5 samples of dead time and 2 to react."""
+    plant = "def plant(x, u, p): return [u[0] + p.load - x[0]]"
+    model = models.build(
+        write_problem("inputs.u.dead_time = 0.5\ndisturbances.load.range = [-1, 1]", plant)
+    )
+    region = plants.widened(model)
+    found = plants.unavoidable(model, region, plants.given(region, {}, np.array([[5.0]])))
+    assert found[0, 0, 0] == pytest.approx(1 - np.exp(-0.7), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("k", "lost", "moving"), [(0.5, False, False), (2.6, False, True), (-0.5, True, False)]
+)
+def test_runs_that_run_away_or_never_settle_are_found(write_problem, k, lost, moving):
+    changes = (
+        "discrete = true\n"
+        "verify.runs = 20\ncontroller.preview = 0\nrobustness = { delay = 0, load = 0 }"
+    )
+    model = models.build(write_problem(changes, INTEGRATOR))
+    found = trials.run(model, plants.widened(model), proportional(k), np.random.default_rng(0))
+    assert (found.lost.all(), found.moving.all(), found.kept.all()) == (lost, moving, not lost)
+    assert ("run away" in found.restless.text) == lost
+
+
+def test_a_plant_that_could_run_away_must_hold_a_heavy_load(write_problem):
+    """Proportional control rests 2.4 away from its setpoint under a load of 1.2."""
+    model = models.build(
+        write_problem("discrete = true\nverify.runs = 20\ncontroller.preview = 0", INTEGRATOR)
+    )
+    assert plants.heavy_load(model, plants.widened(model)).item() == pytest.approx(0.6 * 2)
+    assert "heavy load" in verdict.examine(model, proportional(0.5), 0).failed
+
+
+def test_an_output_with_no_weight_is_judged_by_its_cost(tmp_path):
+    (tmp_path / "problem.toml").write_text(
+        f"base = '{ROOT / 'examples/room/problem.toml'}'\n"
+        "train.steps = 120\nverify.runs = 200\nidentify.samples = 1500"
+    )
+    commands.identify(tmp_path, out=tmp_path)
+    commands.train(tmp_path, out=tmp_path)
+    checks = {c["name"]: c for c in commands.verify(tmp_path, out=tmp_path)["checks"]}
+    assert checks["own cost"]["passed"] and "not asked" in checks["steady offset"]["found"]
 
 
 @pytest.fixture
@@ -57,53 +131,58 @@ def flashed(monkeypatch):
     ports = []
     monkeypatch.setattr(device, "flash", lambda image, port: ports.append(port))
     monkeypatch.setattr(device, "build_image", lambda c, folder: c / "dpc.c")
+    monkeypatch.setattr(board, "check_model", lambda *_: None)  # the fixture is of a simulation
     return ports
 
 
-def untrained(objective):
-    """A random network, without the LQ gain that training starts from."""
-    weights = objective.design.weights
-    return objective.design.controller(
-        weights | {"gain": 0 * weights["gain"], "w2": 10 * weights["w2"]}
-    )
+def slack(c):
+    return replace(c, gains=0 * c.gains)
 
 
-def unstable(objective):
-    weights = objective.design.weights
-    return objective.design.controller(weights | {"gain": -weights["gain"]})
+def unstable(c):
+    return replace(c, gains=c.gains * np.where(np.arange(c.gains.shape[1]) < c.errors, -1, 1))
 
 
-def too_fast(objective):
+def too_fast(c):
     """The LQ gain alone is stable and offset-free, but knows nothing of the limit on the rate."""
-    return replace(objective.first, layers=())
+    return replace(c, layers=(), thresholds=())
 
 
 @pytest.mark.parametrize(
-    ("make", "fails", "passes"),
+    ("spoil", "fails", "passes"),
     [
-        (untrained, "steady offset", "integer error"),
+        (slack, "steady offset", "integer error"),
         (unstable, "poles", "integer error"),
         (too_fast, "limits kept", "poles"),
     ],
 )
 def test_a_bad_policy_fails_and_stays_off_a_real_board(
-    pendulum, flashed, capsys, make, fails, passes
+    pendulum, flashed, capsys, spoil, fails, passes
 ):
+    with (pendulum / "problem.toml").open("a") as file:
+        file.write("verify.runs = 200")
     policy, fitted = (artifacts.load(pendulum / name) for name in ("policy.json", "model.json"))
-    objective = dpc.Objective(models.build(problem.load(pendulum), fitted["parameters"]), 0)
-    artifacts.save(pendulum / "policy.json", policy | {"controller": make(objective)})
+    model = models.restore(problem.load(pendulum), fitted)
+    design = default.build(model, plants.widened(model), np.random.default_rng(0))
+    artifacts.save(
+        pendulum / "policy.json", policy | {"controller": spoil(design.controller(design.weights))}
+    )
     with pytest.raises(JobError, match="has not been verified"):
         commands.flash(pendulum, out=pendulum, port="/dev/ttyACM0")
     with pytest.raises(JobError, match=fails):
         commands.verify(pendulum, out=pendulum)
-    checks = json.loads((pendulum / "verification.json").read_text())["checks"]
-    assert {check["name"]: check["passed"] for check in checks}[passes]
+    found = json.loads((pendulum / "verification.json").read_text())
+    assert {check["name"]: check["passed"] for check in found["checks"]}[passes]
+    if spoil is too_fast:  # which limit, by how much, when, and on what plant
+        report = " ".join(found["report"].split())
+        assert "rate was" in report and "past its limit of 3," in report
+        assert "s into a run, on a plant with" in report and "thrust x" in report
     for command in (commands.flash, commands.experiment):
         with pytest.raises(JobError, match="failed verification"):
             command(pendulum, out=pendulum, port="auto")
     assert flashed == []
     commands.flash(pendulum, out=pendulum, port="sim")
-    commands.export(pendulum, out=pendulum)
+    commands.export(pendulum, out=pendulum, unverified=True)
     assert capsys.readouterr().out.count("This controller failed verification") == 2
 
 

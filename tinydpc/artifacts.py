@@ -3,7 +3,7 @@
 import json
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import MISSING, Field, fields, is_dataclass
 from pathlib import Path
@@ -13,7 +13,8 @@ import numpy as np
 
 from tinydpc import files, models
 from tinydpc.aeroshield.board import VIRTUAL
-from tinydpc.control.controller import Controller
+from tinydpc.control.controller import Controller, Guard
+from tinydpc.control.migration import from_format_1, recipes_of_format_1
 from tinydpc.errors import InputError
 from tinydpc.export import fixed, twin
 from tinydpc.logs.tables import MAX_BYTES
@@ -53,6 +54,8 @@ def migrate(name: str, document: Document) -> Document:
     if document["format_version"] < 2 and name == "model.json":
         document["simulated"] = document["recorded"].get("port") in VIRTUAL
         document["logs"]["rows"] = None
+    if document["format_version"] < 2 and name == "policy.json":
+        document |= {"controller": from_format_1(document["controller"]), "migrated": True}
     return document | {"format_version": FORMAT_VERSION}
 
 
@@ -97,12 +100,13 @@ def controller_of(policy: Document) -> Controller:
     """The policy's controller. It is stepped in both number formats, which tries every entry."""
     stored = dict(policy["controller"])
     layers = tuple((np.array(w, float), np.array(b, float)) for w, b in stored.pop("layers"))
+    guards = tuple(Guard(*(np.array(a, float) for a in guard)) for guard in stored.pop("guards"))
+    thresholds = tuple(np.array(a, float) for a in stored.pop("thresholds"))
     names = {key: tuple(map(str, stored.pop(key))) for key in ("outputs", "inputs")}
     arrays = {k: np.array(v, float) for k, v in stored.items() if isinstance(v, list)}
-    arrays["features"] = arrays["features"].reshape(-1, arrays["linear"].shape[1])
     stored |= arrays | names
-    c = Controller(**stored, layers=layers)
-    if any(np.isnan(a).any() for a in (*arrays.values(), *sum(layers, ()))):
+    c = Controller(**stored, layers=layers, guards=guards, thresholds=thresholds)
+    if any(np.isnan(a).any() for a in (*arrays.values(), *thresholds, *sum(layers + guards, ()))):
         raise ValueError("an entry is not a number")
     twin.sampled_error(c, fixed.quantise(c))
     return c
@@ -175,15 +179,23 @@ def describes(fitted: Document, p: Problem, out: Path) -> bool:
     return now == (fitted.get("equations") or note.read_text())
 
 
-def trained_from(p: Problem, fitted: Document) -> dict[str, str]:
+def trained_from(p: Problem, fitted: Document, tables: Sequence[Any] = ()) -> dict[str, str]:
     """What a policy depends on, its seed aside. What format 1 lacks counts only if it is there."""
     spreads = {name: entry.spread for name, entry in p.parameters.items()}
-    recipe = (p.states, p.inputs, p.outputs, spreads, p.controller, p.loss, p.train, p.robustness)
+    tables = tables or (p.controller, p.loss, p.train, p.robustness)
+    recipe = (p.states, p.inputs, p.outputs, spreads, *tables)
     model = filter(None, map(fitted.get, ("dead_time", "linear", "equations")))
     return {
         "model": digest(fitted["parameters"], *model),
         "problem": digest(fitted["plant"], *recipe, *filter(None, [p.disturbances])),
     }
+
+
+def accepted(p: Problem, fitted: Document, policy: Document) -> dict[str, set[str]]:
+    """The hashes that the policy may have been `trained_from`, if it is not stale."""
+    recipes = recipes_of_format_1(p) if policy.get("migrated") else [()]
+    every = [trained_from(p, fitted, tables) for tables in recipes]
+    return {source: {hashes[source] for hashes in every} for source in every[0]}
 
 
 def subject(p: Problem, c: Controller, policy: Document) -> str:

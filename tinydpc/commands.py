@@ -4,10 +4,12 @@ They are also the Python API. `problem` is a path, a loaded Problem, or None for
 else the aeropendulum. A stage whose inputs have not changed is not run again.
 """
 
+import contextlib
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,15 +34,13 @@ from tinydpc.artifacts import Document
 from tinydpc.control.controller import Controller
 from tinydpc.control.region import survey
 from tinydpc.errors import InputError, JobError
-from tinydpc.export import fixed, twin
 from tinydpc.logs import records, tables
 from tinydpc.logs.runs import Run
 from tinydpc.problem import Problem, load
 from tinydpc.problem.schema import nearest
 from tinydpc.problem.settings import Identify
-from tinydpc.verify import compare as comparing
-from tinydpc.verify import trials as trying
-from tinydpc.verify import verdict as judging
+from tinydpc.verify.compare import comparison, rivals
+from tinydpc.verify.verdict import examine, shortfalls
 
 Source = Problem | Path | str | None
 Where = Path | str
@@ -151,12 +151,13 @@ def train(problem: Source = None, *, out: Where = "build", seed: int | None = No
     inputs: Document = {"trained_from": artifacts.trained_from(p, fitted)}
     old = artifacts.previous((_holder(out, inputs) or out) / "policy.json")
     inputs |= {"seed": old.get("seed", 0) if seed is None else seed, "ended": "finished"}
-    if home := _holder(out, inputs):
+    if home := _holder(out, inputs) or _passes_as_stored(p, out, old, inputs["seed"]):
         policy = _up_to_date(home / "policy.json", artifacts.load(home / "policy.json"))
     else:
         verified = old and artifacts.previous(out / "verification.json").get("passed")
         home, began = out / CANDIDATE if verified else out, time.monotonic()
-        result = dpc.train(models.for_control(plant), inputs["seed"])
+        model = models.for_control(plant)
+        result = dpc.train(model, inputs["seed"], partial(shortfalls, model, inputs["seed"]))
         policy = _save_policy(inputs | asdict(result), out, home)
         print(f"Trained in {time.monotonic() - began:.0f} s; test loss {result.test_loss:.4g}")
         plots.training(home / "training.png", "Loss on simulated rollouts", result.history)
@@ -253,30 +254,14 @@ def experiment(
 def compare(problem: Source = None, *, out: Where = "build") -> Document:
     """Simulate the controller beside tuned LQIs, which are kept in OUT, and the optimum."""
     stored, out = _stored(_problem(problem), out), Path(out)
-    model, c, policy = models.for_control(stored.plant), stored.controller, stored.policy
-    p = model.problem
-    # A linear law cannot both ride a state limit and be quick, so there is an LQI for each.
-    careful = replace(p, controller=replace(p.controller, form="lqi"))
-    loss, robustness = replace(p.loss, state_limits=0.0), replace(p.robustness, held=0.0)
-    controllers = {"DPC": c, "LQI": _lqi(replace(model, problem=careful), policy, out / "lqi")}
-    if np.isfinite(p.state_limits).any():
-        fast = replace(model, problem=replace(careful, loss=loss, robustness=robustness))
-        controllers["fast LQI"] = _lqi(fast, policy, out / "lqi-fast")
-    region = survey(model)
-    r, (cases, plants) = run_experiment.steps(p, region), comparing.mismatches(model, region)
-    runs = {k: comparing.follow(model, region, v, plants, r) for k, v in controllers.items()}
-    singles = [{key: a[..., [i]] for key, a in plants.items()} for i in range(len(cases))]
-    runs["optimal"] = [comparing.floor(model, region, plant, r) for plant in singles]
-    skip = run_experiment.skipped(p, region, len(r))
-    table = {
-        case: {name: run_experiment.scores(p, each[i], skip) for name, each in runs.items()}
-        for i, case in enumerate(cases)
-    }
-    files.write_atomically(out / "compare.json", json.dumps(table, indent=1) + "\n")
-    print(comparing.comparison(table))
-    nominal = {name: each[0] for name, each in runs.items()}
-    plots.runs(out / "compare.png", "Simulated, nominal plant", p, nominal)
-    return table
+    model, controllers = models.for_control(stored.plant), {"DPC": stored.controller}
+    for (name, rival), folder in zip(rivals(model).items(), ("lqi", "lqi-fast"), strict=False):
+        controllers[name] = _lqi(rival, stored.policy, out / folder)
+    result = comparison(model, controllers)
+    files.write_atomically(out / "compare.json", json.dumps(result.table, indent=1) + "\n")
+    print(result.report)
+    plots.runs(out / "compare.png", "Simulated, nominal plant", model.problem, result.nominal)
+    return result.table
 
 
 def serve(problem: Source = None, *, out: Where = "build", seed: int | None = None) -> None:
@@ -415,6 +400,15 @@ def _holder(out: Path, entries: Document, folders: Sequence[str] = (".", CANDIDA
     return next((home for home, policy in policies if entries.items() <= policy.items()), None)
 
 
+def _passes_as_stored(p: Problem, out: Path, old: Document, seed: int) -> Path | None:
+    """OUT, if its policy comes from format 1, is for this problem and seed, and passes today."""
+    if old.get("migrated") and old["seed"] == seed:
+        with contextlib.suppress(InputError, JobError):
+            _judge(p, out, _stored(p, out))
+            return out
+    return None
+
+
 def _save_policy(policy: Document, out: Path, home: Path) -> Document:
     """Write a policy with OUT's model beside it, so that its folder can serve as an OUT."""
     files.write_atomically(home / "model.json", (out / "model.json").read_bytes())
@@ -428,8 +422,9 @@ def _stored(p: Problem, out: Where, home: Path | None = None) -> Stored:
     expected = artifacts.trained_from(p, fitted)
     home = home or _holder(out, {"trained_from": expected}) or out
     policy = artifacts.load(path := home / "policy.json")
+    accepted = artifacts.accepted(p, fitted, policy)
     for source in expected:
-        if policy["trained_from"].get(source) != expected[source]:
+        if policy["trained_from"].get(source) not in accepted[source]:
             raise InputError(f"{path} is stale: the {source} has changed; run `tinydpc train`")
     c, verdict = artifacts.controller_of(policy), artifacts.previous(home / "verification.json")
     current = verdict.get("subject") == artifacts.subject(p, c, policy)
@@ -440,19 +435,13 @@ def _judge(p: Problem, out: Path, stored: Stored) -> Document:
     """Give the verdict. A candidate that passes takes the place of OUT's policy."""
     model, (_, _, home, policy, c, verdict) = models.for_control(stored.plant), stored
     if not verdict:
-        trials = trying.trials(model, c, policy["seed"])
-        loops = trying.loops(model, c)
-        float_rmse = trying.trials(model, c, policy["seed"], integer=False).rmse
-        error = twin.sampled_error(c, fixed.quantise(c))
-        checks = judging.checks(p.verify, trials, loops, error, float_rmse)
-        verdict = {
-            "subject": artifacts.subject(p, c, policy),
-            "passed": all(check.passed for check in checks),
-            "checks": checks,
-            "report": judging.report(checks, float(trials.clamped.mean())),
-        }
+        found = examine(model, c, policy["seed"])
+        verdict = {"subject": artifacts.subject(p, c, policy), "passed": not found.failed}
+        verdict |= {"checks": found.checks, "load_steps": found.load_steps, "report": found.report}
         verdict = artifacts.save(home / "verification.json", verdict)
-        plots.verdict(home / "verification.png", "Verification, in simulation", trials, loops)
+        plots.verdict(
+            home / "verification.png", "Verification, in simulation", model.problem, found
+        )
     print(verdict["report"])
     if not verdict["passed"]:
         if home != out:
@@ -490,7 +479,8 @@ def _cleared(p: Problem, out: Where, port: str = "sim", refusal: str = "") -> tu
 
 def _export(p: Problem, stored: Stored, out: Path) -> codegen.Report:
     to, unverified = p.export, not stored.verdict.get("passed")
-    options = {"kernel": to.kernel, "weights": to.weights, "board": to.target, "prefix": to.prefix}
+    target = to.target or ("any" if p.board == "none" else "due")
+    options = {"kernel": to.kernel, "weights": to.weights, "board": target, "prefix": to.prefix}
     report = codegen.export(stored.controller, out / "c", unverified=unverified, **options)
     print(f"Exported to {out / 'c'}. {report}")
     return report

@@ -42,9 +42,8 @@ class Affine:
         slopes = {}
         for name in names:
             h = 1e-3 * (abs(p[name]) or 1.0)
-            slopes[name] = (matrix(p | {name: p[name] + h}) - matrix(p | {name: p[name] - h})) / (
-                2 * h
-            )
+            up, down = (matrix(p | {name: p[name] + step}) for step in (h, -h))
+            slopes[name] = (up - down) / (2 * h)
         return Affine(matrix(p), slopes, p)
 
     def dynamics(self, x: Tensor, u: Tensor, p: Mapping[str, Tensor]) -> Tensor:

@@ -11,9 +11,9 @@ import numpy as np
 
 from tinydpc.arrays import Array
 from tinydpc.files import write_atomically
+from tinydpc.logs.runs import Run
 from tinydpc.problem import Problem
-from tinydpc.verify.poles import Loop
-from tinydpc.verify.verdict import Trials
+from tinydpc.verify.verdict import Verdict
 
 P = ParamSpec("P")
 MAX_POINTS = 20_000  # along a curve; more are thinned out
@@ -40,9 +40,13 @@ def plot(draw: Callable[Concatenate[Any, P], None]) -> Callable[Concatenate[Path
     return save
 
 
-def _curve(axes: Any, period: float, values: Array, *style: str, **options: Any) -> None:
+def _curve(
+    axes: Any, period: float, values: Array, *style: str, began: float = 0.0, **options: Any
+) -> None:
     stride = len(values) // MAX_POINTS + 1
-    axes.plot(period * np.arange(len(values))[::stride], values[::stride], *style, lw=1, **options)
+    axes.plot(
+        began + period * np.arange(len(values))[::stride], values[::stride], *style, lw=1, **options
+    )
 
 
 @plot
@@ -66,8 +70,7 @@ def training(figure: Any, history: Sequence[Sequence[float]]) -> None:
     axes.legend()
 
 
-@plot
-def runs(figure: Any, problem: Problem, named: Mapping[str, Any]) -> None:
+def _signals(figure: Any, problem: Problem, named: Mapping[str, Run], began: float = 0.0) -> None:
     """Outputs with their references, then limited states and inputs, with limits dashed."""
     shown = {y.state for y in problem.outputs.values()}
     limits = {name: state.limits for name, state in problem.states.items()}
@@ -83,10 +86,10 @@ def runs(figure: Any, problem: Problem, named: Mapping[str, Any]) -> None:
     signals += [(name, "u", i, u.limits) for i, (name, u) in enumerate(problem.inputs.items())]
     panels = figure.subplots(len(signals), sharex=True)
     for i, reference in zip(problem.tracked, next(iter(named.values())).r.T, strict=True):
-        _curve(panels[i], problem.period, reference, "k", label="reference")
+        _curve(panels[i], problem.period, reference, "k", began=began, label="reference")
     for axes, (name, kind, i, span) in zip(panels, signals, strict=True):
         for label, run in named.items():
-            _curve(axes, problem.period, getattr(run, kind)[:, i], label=label)
+            _curve(axes, problem.period, getattr(run, kind)[:, i], began=began, label=label)
         for limit in filter(np.isfinite, span):
             axes.axhline(limit, color="k", ls="--", lw=0.8)
         axes.set_ylabel(name)
@@ -94,17 +97,21 @@ def runs(figure: Any, problem: Problem, named: Mapping[str, Any]) -> None:
     panels[-1].set_xlabel("time, s")
 
 
+runs = plot(_signals)
+
+
 @plot
-def verdict(figure: Any, trials: Trials, loops: Sequence[Loop]) -> None:
-    (poles, offsets), (gains, delays) = figure.subplots(2, 2)
+def verdict(figure: Any, problem: Problem, found: Verdict) -> None:
+    """The worst run, beside the poles and the margins."""
+    left, right = figure.subfigures(1, 2, width_ratios=[2, 1])
+    _signals(left, problem, {"worst run": found.worst.run}, found.worst.began)
+    poles, gains, delays = right.subplots(3)
     circle = np.exp(2j * np.pi * np.linspace(0, 1, 200))
     poles.plot(circle.real, circle.imag, "k--", lw=0.8)
-    poles.plot(*np.vstack([loop.poles for loop in loops]).T, "x", ms=4)
+    poles.plot(*found.poles.T, "x", ms=4)
     poles.set(ylabel="closed-loop poles", aspect="equal")
-    offsets.plot(np.linspace(0, 100, len(trials.offset)), 100 * np.sort(trials.offset))
-    offsets.set(xlabel="% of runs", ylabel="steady offset, % of span")
-    setpoints = [loop.setpoint[0] for loop in loops]
-    gains.plot(setpoints, [loop.gain_margin for loop in loops], "o")
-    gains.set(xlabel="setpoint", ylabel="gain margin", ylim=(0, None))
-    delays.plot(setpoints, [loop.delay_margin for loop in loops], "o")
+    gains.plot(found.margins.setpoints[0], found.margins.gain, "o")
+    gains.set(ylabel="gain margin", ylim=(0, None))
+    delays.plot(found.margins.setpoints[0], found.margins.delay, "o")
     delays.set(xlabel="setpoint", ylabel="delay margin, samples", ylim=(0, None))
+    figure.subplots_adjust(left=0.16)

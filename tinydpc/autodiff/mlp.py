@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import count, pairwise, takewhile
+from typing import cast
 
 import numpy as np
 from scipy.special import expit
@@ -26,12 +27,18 @@ def initialise(sizes: Sequence[int], rng: np.random.Generator) -> list[tuple[Arr
     ]
 
 
-def forward(layers: Sequence[Layer], activation: str, z: Tensor) -> Tensor:
-    """z <- activation(W z + b) for each layer; the last one is linear. z is (inputs, batch)."""
+def forward(
+    layers: Sequence[Layer], activation: str, z: Tensor, offsets: Sequence[Tensor] = ()
+) -> Tensor:
+    """z <- activation(W z + b + offset) for each layer; the last one is linear.
+
+    z is (inputs, batch). The offsets, one for each hidden layer, may be left out.
+    """
     *hidden, (last_weights, last_bias) = layers
-    for weights, bias in hidden:
-        z = ACTIVATIONS[activation](weights @ z + bias)
-    return last_weights @ z + last_bias
+    for i, (weights, bias) in enumerate(hidden):
+        total = weights @ z + bias
+        z = ACTIVATIONS[activation](total + offsets[i] if offsets else total)
+    return cast(Tensor, last_weights @ z + last_bias)
 
 
 def named(layers: Sequence[Layer], prefix: str = "") -> dict[str, Tensor]:

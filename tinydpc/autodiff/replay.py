@@ -13,7 +13,7 @@ import numpy as np
 from numpy._core.umath import clip  # type: ignore[attr-defined]
 from numpy.typing import DTypeLike, NDArray
 
-from tinydpc.arrays import Tensor
+from tinydpc.arrays import Scale, Tensor
 from tinydpc.autodiff.tape import COMPARISONS, VIEWS, Node, Shape, Tape, unsupported
 
 Buffer = NDArray[Any]
@@ -35,20 +35,20 @@ class Program:
     def __init__(
         self,
         function: Callable[[dict[str, Tensor]], Mapping[str, Tensor]],
-        inputs: Mapping[str, Tensor],
+        inputs: Mapping[str, Scale],
         dtype: DTypeLike = np.float32,
     ) -> None:
         tape = Tape()
         sources = {name: tape.record("input", (), np.shape(x), name) for name, x in inputs.items()}
-        results = {name: tape.lift(x) for name, x in function(dict(sources)).items()}
+        results = {name: tape.lift(x) for name, x in function(dict[str, Any](sources)).items()}
         self._calls, buffers = _schedule(tape, {*sources.values(), *results.values()}, dtype)
         self._inputs = {name: buffers[node] for name, node in sources.items()}
         self._outputs = {name: buffers[node] for name, node in results.items()}
-        self._loaded: dict[str, Tensor] = {}  # a read-only array that is loaded cannot be stale
+        self._loaded: dict[str, Scale] = {}  # a read-only array that is loaded cannot be stale
         tape.clear()  # the tape and its nodes refer to each other
         self(inputs)
 
-    def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Buffer]:
+    def __call__(self, inputs: Mapping[str, Scale]) -> dict[str, Buffer]:
         for name, value in inputs.items():
             if value is not self._loaded.get(name) or np.asarray(value).flags.writeable:
                 self._inputs[name][...] = self._loaded[name] = value

@@ -11,12 +11,11 @@ from itertools import chain, pairwise
 
 import numpy as np
 
-from tinydpc.arrays import Tensor
-from tinydpc.autodiff.tape import Node, reshape, unsupported
+from tinydpc.autodiff.tape import Node, Operand, reshape, unsupported
 
 # For y = op(a, b, ...) and g = dL/dy, the rule at position i gives dL/d(argument i).
 # None stands for a derivative of zero.
-RULES: dict[str, tuple[Callable[..., Tensor] | None, ...]] = {
+RULES: dict[str, tuple[Callable[..., Operand] | None, ...]] = {
     "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
     "subtract": (lambda g, y, a, b: g, lambda g, y, a, b: -g),
     "multiply": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
@@ -73,16 +72,16 @@ RULES: dict[str, tuple[Callable[..., Tensor] | None, ...]] = {
 }
 
 
-def gradient(loss: Node, wrt: Sequence[Node]) -> list[Node]:
+def gradient(loss: Operand, wrt: Sequence[Operand]) -> list[Operand]:
     """dL/dw for each w in `wrt`: the chain rule (3), from the last node back to the first."""
     tape, path = loss.tape, dict.fromkeys(wrt)  # the nodes that move with `wrt`, in tape order
     for node in tape.values():
         if not node.boolean and not path.keys().isdisjoint(node.args):
             path[node] = None
-    grads: dict[Node, Tensor] = {loss: tape.lift(np.ones(loss.shape))}
+    grads: dict[Node, Operand] = {loss: tape.lift(np.ones(loss.shape))}
     row_grads: dict[Node, dict[tuple[int, int], Node]] = defaultdict(dict)
 
-    def accumulate(node: Node, g: Tensor) -> None:
+    def accumulate(node: Node, g: Operand) -> None:
         grads[node] = grads[node] + g if node in grads else g
 
     for y in reversed(path):
@@ -103,7 +102,7 @@ def gradient(loss: Node, wrt: Sequence[Node]) -> list[Node]:
     return [tape.lift(grads.get(w, np.zeros(w.shape))) for w in wrt]
 
 
-def _assemble(slices: dict[tuple[int, int], Node], shape: tuple[int, ...]) -> Tensor:
+def _assemble(slices: dict[tuple[int, int], Node], shape: tuple[int, ...]) -> Operand:
     """An array's gradient from those of its slices [start:stop]. Where they overlap, they add."""
     edges = sorted({0, shape[0], *chain(*slices)})
     blocks = {low: np.zeros((high - low, *shape[1:])) for low, high in pairwise(edges)}

@@ -10,7 +10,7 @@ from __future__ import annotations
 from bisect import bisect
 from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -19,6 +19,7 @@ from scipy.special import expit
 from tinydpc.arrays import Tensor
 from tinydpc.errors import InputError
 
+Operand = Any  # a node, an array or a number
 Shape = tuple[int, ...]
 
 COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
@@ -38,7 +39,7 @@ class Tape(dict[Hashable, "Node"]):
             node = self[key] = Node(self, op, args, shape, option)
         return node
 
-    def lift(self, value: Tensor) -> Node:
+    def lift(self, value: Operand) -> Node:
         """A node for `value`; a number or an array becomes a constant."""
         if isinstance(value, Node):
             return value
@@ -60,7 +61,7 @@ class Node(NDArrayOperatorsMixin):
         uniform = op == "constant" and option and option == option[:8] * (len(option) // 8)
         self.number = float(np.frombuffer(option)[0]) if uniform else None  # if all are the same
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Tensor, **_: Any) -> Node:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Operand, **_: Any) -> Node:
         if method != "__call__":
             unsupported(f"{ufunc.__name__}.{method}")
         if ufunc is np.matmul:
@@ -127,10 +128,11 @@ def unsupported(name: str) -> NoReturn:
 
 def stop_gradient(x: Tensor) -> Tensor:
     """x itself, but a constant to the backward pass."""
-    return x.tape.record("stop", (x,), x.shape) if isinstance(x, Node) else x
+    node: Operand = x
+    return cast(Tensor, node.tape.record("stop", (node,), x.shape)) if isinstance(node, Node) else x
 
 
-def _lift_all(values: Sequence[Tensor]) -> list[Node]:
+def _lift_all(values: Sequence[Operand]) -> list[Node]:
     tape = next(value.tape for value in values if isinstance(value, Node))
     return [tape.lift(value) for value in values]
 
@@ -145,7 +147,7 @@ def _broadcast(x: Node, shape: Shape) -> Node:
     return x.tape.record("broadcast", (x,), shape, repeated) if repeated or x.boolean else x
 
 
-def _elementwise(op: str, *values: Tensor) -> Node:
+def _elementwise(op: str, *values: Operand) -> Node:
     args = _lift_all(values)
     tape, shapes = args[0].tape, {arg.shape for arg in args} - {()}
     shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
@@ -158,11 +160,11 @@ def _elementwise(op: str, *values: Tensor) -> Node:
     return tape.record(op, tuple(args), shape)
 
 
-def _clip(x: Tensor, lo: Tensor, hi: Tensor) -> Node:
+def _clip(x: Operand, lo: Operand, hi: Operand) -> Node:
     return _elementwise("clip", x, -np.inf if lo is None else lo, np.inf if hi is None else hi)
 
 
-def _where(condition: Tensor, a: Tensor, b: Tensor) -> Node:
+def _where(condition: Operand, a: Operand, b: Operand) -> Node:
     test, *choices = _lift_all([condition, a, b])
     shape = np.broadcast_shapes(test.shape, *(choice.shape for choice in choices))
     if not test.boolean or test.shape != shape:
@@ -189,7 +191,7 @@ def reshape(x: Node, shape: Shape) -> Node:
     return x if x.shape == shape else x.tape.record("reshape", (x,), shape)
 
 
-def _concatenate(values: Sequence[Tensor]) -> Node:
+def _concatenate(values: Sequence[Operand]) -> Node:
     parts = tuple(_broadcast(part, part.shape) for part in _lift_all(values))
     if len({part.shape[1:] for part in parts}) > 1:
         raise ValueError(f"cannot join arrays of shapes {[part.shape for part in parts]}")
@@ -197,7 +199,7 @@ def _concatenate(values: Sequence[Tensor]) -> Node:
     return parts[0].tape.record("concatenate", parts, (edges[-1], *parts[0].shape[1:]), edges)
 
 
-def _stack(values: Sequence[Tensor]) -> Node:
+def _stack(values: Sequence[Operand]) -> Node:
     return _concatenate([reshape(part, (1, *part.shape)) for part in _lift_all(values)])
 
 

@@ -4,6 +4,7 @@ import numpy as np
 from scipy.linalg import solve_discrete_are
 
 from tinydpc.arrays import Array
+from tinydpc.errors import InputError
 
 
 def cost_to_go(a: Array, b: Array, h: Array, d: Array) -> Array:
@@ -34,3 +35,11 @@ def hidden_mode(a: Array, c: Array) -> Array | None:
             if sizes[-1] <= 1e-9 * sizes[0]:
                 return np.asarray(np.abs(directions[-1]))
     return None
+
+
+def rest(a: Array, b: Array, c: Array) -> Array:
+    """The least (x, u) with x = a x + b u + w and c x = y, as a matrix that multiplies (w, y)."""
+    balance = np.block([[np.eye(len(a)) - a, -b], [c, np.zeros((len(c), b.shape[1]))]])
+    if np.linalg.matrix_rank(balance, 1e-9) < len(balance):
+        raise InputError("the inputs cannot move the tracked outputs independently of each other")
+    return np.asarray(np.linalg.pinv(balance))

@@ -1,8 +1,9 @@
-"""Random references of the kinds that users send, scaled so that the setpoints span [-1, 1]."""
+"""Random references of the kinds that users send, and random loads, each scaled to [-1, 1]."""
 
 import numpy as np
 
 from tinydpc.arrays import Array
+from tinydpc.control import recipe
 
 KINDS = {
     "step": 0.55,
@@ -23,7 +24,7 @@ def continuation(last: Array, length: int, rng: np.random.Generator) -> Array:
     kind = rng.choice(list(KINDS), batch, p=list(KINDS.values()))
     t = np.arange(1, length + 1)[:, None, None] / length
     # Levels crowd towards the ends of the range, where limits and stability are hardest to keep.
-    first, second = 2 * rng.beta(0.6, 0.6, (2, *last.shape)) - 1
+    first, second = 2 * rng.beta(recipe.ENDS, recipe.ENDS, (2, *last.shape)) - 1
     first = np.where(kind == "small step", np.clip(last + 0.15 * first, -1, 1), first)
     first = np.where(np.isin(kind, ["wave", "flat"]), last, first)
     duration = np.where(kind == "ramp", 10 ** rng.uniform(-0.7, 0.4, batch), 1e-9)
@@ -36,7 +37,8 @@ def continuation(last: Array, length: int, rng: np.random.Generator) -> Array:
     return np.asarray(np.clip(r + size * wave, -1, 1))
 
 
-def windows(r: Array, preview: int) -> Array:
-    """(time + preview, ny, batch) to (time, ny (preview + 1), batch): r[k], ..., r[k + preview]."""
-    length = len(r) - preview
-    return np.concatenate([r[j : j + length] for j in range(preview + 1)], axis=1)
+def jumps(last: Array, length: int, rng: np.random.Generator) -> Array:
+    """The next samples of loads that stand at `last`: some jump, to anywhere in their range."""
+    when = np.where(rng.random(last.shape) < recipe.JUMP, rng.uniform(0, 0.5, last.shape), 1)
+    level = np.clip(rng.uniform(-1.1, 1.1, last.shape), -1, 1)  # the very ends are met too
+    return np.where(np.arange(length)[:, None, None] < when * length, last, level)

@@ -6,10 +6,12 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from tinydpc import models
-from tinydpc.arrays import Array, from_unit
+from tinydpc.arrays import Array, Tensor, from_unit
 from tinydpc.control import lq
 from tinydpc.errors import InputError
 from tinydpc.problem import Problem
+
+RK4_LIMIT = 2.78  # the |eigenvalue| x step beyond which RK4 makes a decaying motion grow
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Region:
     a: Array  # a linear model of deviations from it, at the sampling period
     b: Array
     c: Array
+    e: Array  # how x[k+1], and below it y, move with each disturbance, for half its range
     x_scale: Array  # how far each state strays from x in ordinary running
     y_scale: Array  # half the span of the setpoints
     u_scale: Array  # half the span of the input limits
@@ -31,7 +34,16 @@ class Region:
     steady_x: Array  # equilibria across the setpoints, one in each column
     steady_u: Array
     steady_y: Array
+    wide_u: Array  # equilibria too, of random plants as well once `plants.widened` has added them
+    wide_y: Array  # the readings: the outputs, then the measured disturbances
     settling: int  # samples that a moderate controller needs for a step
+
+
+def readings(model: models.Model, x: Tensor, p: models.Values) -> Tensor:
+    """The outputs, then the measured disturbances: the y of a controller."""
+    y, shape = model.output(x, p), (1, x.shape[1])
+    measured = [np.broadcast_to(p[name], shape) for name in model.problem.measured]
+    return np.concatenate([y, *measured]) if measured else y
 
 
 def rest(model: models.Model, x: Array) -> Array:
@@ -45,7 +57,7 @@ def survey(model: models.Model) -> Region:
     problem, p = model.problem, model.parameters
     middle = problem.setpoints.mean(axis=1, keepdims=True)
     x, u = model.operating_point(middle)
-    models.check_stiffness(model, x, u)
+    _check_stiffness(model, x, u)
     corners = np.sign(np.random.default_rng(0).normal(size=(len(middle), 32)))
     r = from_unit(corners, problem.setpoints)
     steady_x, steady_u, found = model.equilibrium(r, p, x, u)
@@ -78,6 +90,7 @@ def survey(model: models.Model) -> Region:
         a=a,
         b=b,
         c=c,
+        e=_disturbance_slopes(model, x, u),
         x_scale=x_scale,
         y_scale=y_scale,
         u_scale=u_scale,
@@ -87,8 +100,31 @@ def survey(model: models.Model) -> Region:
         steady_x=steady_x,
         steady_u=steady_u,
         steady_y=model.output(steady_x, p),
+        wide_u=steady_u,
+        wide_y=readings(model, steady_x, p),
         settling=settling,
     )
+
+
+def _check_stiffness(model: models.Model, x: Array, u: Array) -> None:
+    speed, row = models.fastest(model, x, u)
+    if speed > RK4_LIMIT * model.substeps:
+        name = list(model.problem.states)[row]
+        raise InputError(
+            f"{name} is too quick to integrate: a period is {speed:,.0f} of its time constants. "
+            f"If the plant jumps there, as with np.sign({name}), write np.tanh({name} / width) "
+            "with a width near 1 % of its range. Otherwise replace that state by its steady "
+            "value, or raise `substeps`."
+        )
+
+
+def _disturbance_slopes(model: models.Model, x: Array, u: Array) -> Array:
+    columns = [np.zeros((len(x) + len(model.problem.outputs), 0))]
+    for name, d in model.problem.disturbances.items():
+        ends = (model.parameters | {name: np.array(end)} for end in d.range)
+        low, high = (np.vstack([model.step(x, u, p), model.output(x, p)]) for p in ends)
+        columns.append((high - low) / 2)
+    return np.hstack(columns)
 
 
 def _excursions(problem: Problem, a: Array, b: Array, c: Array, x: Array) -> tuple[Array, int]:
@@ -98,8 +134,8 @@ def _excursions(problem: Problem, a: Array, b: Array, c: Array, x: Array) -> tup
     """
     if (mode := lq.hidden_mode(a.T, b.T)) is not None:
         raise InputError(
-            f"the model diverges: {list(problem.states)[mode.argmax()]} drifts or grows, "
-            "and no input can bring it back"
+            "the plant cannot be controlled about rest: near its equilibrium, no input moves "
+            f"{list(problem.states)[mode.argmax()]}, which does not return by itself"
         )
     nx, nu = b.shape
     cost = block_diag(np.vstack([c, 1e-6 * np.eye(nx) / (1 + np.abs(x).max())]), np.eye(nu))

@@ -1,138 +1,97 @@
-"""What an exported controller needs of a board, estimated without a compiler.
-
-Each estimate is linear in the work: so much a multiplication, a neuron, a reading and so on.
-`python -m benchmarks.fit_cost` fits the prices to compiled code, so that none of its controllers
-is underestimated. They are fitted together, so a single price means little.
-"""
+"""What an exported controller needs of a board, estimated without a compiler."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
+from tinydpc.errors import JobError
 from tinydpc.export.fixed import Fixed
-from tinydpc.export.fixed_mlp import SHORT_WEIGHT, TANH_TABLE, Layer
+from tinydpc.export.fixed_mlp import TANH_TABLE
+from tinydpc.export.kernel_fast import LONGEST_RUN
 
-
-class Work(NamedTuple):
-    """How many of each thing a step has, or the price of one of them."""
-
-    base: float
-    readings: float  # values of y and r
-    rows: float  # of the linear maps
-    terms: float  # their coefficients that are not zero
-    layers: float
-    neurons: float
-    smooth_neurons: float  # those that also go through the tanh table
-    weights: float
-    long_weights: float  # those among them that do not fit inside an instruction
-
-
-@dataclass(frozen=True)
-class Prices:
-    """Of one kernel on one processor."""
-
-    cycles: Work
-    flash_bytes: Work
-    frame_bytes: int  # stack beyond the arrays
+# (cycles, bytes of flash) for one of each, from the instructions that gcc makes of it. The columns
+# are `fast` and `compact` on a Cortex-M3 with -O2, and `compact` on an AVR with -Os.
+PRICES = {
+    "step": [(150, 700), (300, 800), (3000, 3300)],  # all that does not grow
+    "channel": [(80, 250), (100, 400), (1000, 750)],  # an entry of y or u
+    "reference": [(42, 0), (42, 0), (300, 0)],  # an entry of r: a float to unpack and check
+    "queued": [(14, 0), (14, 0), (80, 0)],  # a past input, filled in at the start and moved on
+    "row": [(8, 24), (100, 32), (800, 32)],  # of a map: saturate, compare, store; and its runs
+    "term": [(9, 14), (20, 4), (330, 4)],  # movw, movt, ldr, smlal
+    "looped": [(14, 4), (14, 4), (330, 4)],  # a term in a long run: ldr, ldr, smlal, cmp, bne
+    "neuron": [(8, 24), (60, 14), (300, 14)],  # bias, saturate, store
+    "tanh": [(12, 32), (12, 0), (220, 0)],  # look up and interpolate
+    "weight": [(3, 8), (11, 2), (47, 2)],  # half of: add, add, mla and one more for a long weight
+}
+FRAME_BYTES = 224  # of stack, beside the network's signals
 
 
 @dataclass(frozen=True)
 class Board:
     title: str
     clock: float  # Hz
-    flash_bytes: int
-    ram_bytes: int
-    duty: float  # the share of the period that the estimated step may take
-    kernels: dict[str, Prices]  # the quickest first
+    kernels: dict[str, int]  # each one's column of PRICES, the quickest first
+    flash_bytes: float = np.inf
+    ram_bytes: float = np.inf
+    duty: float = np.inf  # the share of the period that the estimated step may take
 
-
-@dataclass(frozen=True)
-class Needs:
-    flash_bytes: int
-    ram_bytes: int
-    stack_bytes: int
-    cycles: int
-
-
-M3_FAST = Prices(
-    cycles=Work(290.5, 36.9, 16.4, 8, 54.2, 0, 10.1, 2.8, 0.3),  # up to 11% over
-    flash_bytes=Work(855.9, 0, 43.4, 11.8, 0, 23.2, 30.4, 6.9, 2.3),  # up to 12% over
-    frame_bytes=146,
-)
-M3_COMPACT = Prices(
-    cycles=Work(188.8, 36.5, 28.3, 18.5, 66.9, 19.7, 9.2, 10.6, 0),  # up to 5% over
-    flash_bytes=Work(1000, 0, 17.7, 6.7, 69.3, 8, 0, 2, 0),  # up to 19% over
-    frame_bytes=156,
-)
-AVR_COMPACT = Prices(
-    cycles=Work(2677.7, 279.3, 126.1, 336.9, 1219.9, 54.9, 218.1, 46.6, 0),  # up to 11% over
-    flash_bytes=Work(3319.7, 0, 31, 6.7, 120.6, 30.8, 0, 2, 0),  # up to 30% over
-    frame_bytes=127,
-)
 
 BOARDS = {
-    # Half the period, because the cycle model leaves out the wait states of the Due's flash.
-    "due": Board(
-        "Arduino Due", 84e6, 524_288, 98_304, 0.5, {"fast": M3_FAST, "compact": M3_COMPACT}
-    ),
+    "any": Board("Cortex-M3", 84e6, {"fast": 0, "compact": 1}),
+    # Half the period, because the prices leave out the wait states of the Due's flash.
+    "due": Board("Arduino Due", 84e6, {"fast": 0, "compact": 1}, 524_288, 98_304, 0.5),
     # Winograd's 32-bit products gain nothing on 8 bits. The bootloader takes 512 B of flash.
-    "uno": Board("Arduino Uno", 16e6, 32_256, 2_048, 0.9, {"compact": AVR_COMPACT}),
+    "uno": Board("Arduino Uno", 16e6, {"compact": 2}, 32_256, 2_048, 0.9),
 }
 
 
-def work(fixed: Fixed) -> tuple[Work, Work]:
-    """What the slowest step executes, and what the program stores."""
-    maps = [fixed.start, fixed.features, fixed.demand, fixed.update]
-    smooth = fixed.network is not None and fixed.network.smooth
-    first = list(fixed.network.layers) if fixed.network else []
-    second = [] if fixed.context is None else [fixed.context_layer()[1], *first[1:]]
-
-    def count(layers: list[Layer]) -> Work:
-        neurons = sum(len(layer.bias) for layer in layers)
-        return Work(
-            base=1,
-            readings=fixed.sizes[1] * (fixed.preview + 2),
-            rows=sum(len(linear.limit) for linear in maps),
-            terms=sum(int(np.count_nonzero(linear.coefficients)) for linear in maps),
-            layers=len(layers),
-            neurons=neurons,
-            smooth_neurons=neurons * smooth,
-            weights=sum(layer.weights.size for layer in layers),
-            long_weights=sum(int(np.sum(abs(layer.weights) > SHORT_WEIGHT)) for layer in layers),
-        )
-
-    return count(first + second), count(first + second[:1])
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    flash_bytes: int
+    ram_bytes: int  # one state and any weights; the stack comes on top
+    stack_bytes: int
+    cycles: int  # of the slowest step
 
 
-def array_bytes(fixed: Fixed) -> tuple[int, int]:
-    """The sizes that need no fit: the tanh table, and v, z and the hidden layers on the stack."""
-    layers = fixed.network.layers if fixed.network else ()
-    table = 2 * TANH_TABLE.size if fixed.network and fixed.network.smooth else 0
-    signals = sum(layer.weights.shape[1] for layer in layers)
-    return table, 4 * fixed.update.coefficients.shape[1] + 2 * signals
+def estimate(f: Fixed, column: int, weights: str) -> Needs:
+    """Count what the step has, and price it from one column of PRICES."""
+    layers, smooth = (f.network.layers, f.network.smooth) if f.network else ((), False)
+    runs = [len(run) for m in f.maps.values() for i in range(len(m.shift)) for run in m.runs(i)]
+    counts = {
+        "step": 1,
+        "channel": (channels := f.sizes["y"] + f.sizes["u"]),
+        "reference": f.sizes["r"] * f.sensors.has_r.mean(),
+        "queued": f.sizes["q"],
+        "row": sum(np.count_nonzero(m.coefficients.any(axis=1)) for m in f.maps.values()),
+        "term": sum(run for run in runs if run <= LONGEST_RUN),
+        "looped": sum(run for run in runs if run > LONGEST_RUN),
+        "neuron": (neurons := sum(len(layer.bias) for layer in layers)),
+        "tanh": neurons * smooth,
+        "weight": sum(np.count_nonzero(np.hstack([k.weights, k.thresholds])) for k in layers),
+    }
+    cycles, flash = np.dot(list(counts.values()), [PRICES[name][column] for name in counts])
+    flash += 2 * TANH_TABLE.size * smooth
+    copied = (flash - PRICES["step"][column][1]) * (weights == "ram")  # all that grows
+    ram = round(copied) + 4 * (sum(f.sizes.values()) + channels + 1)
+    stack = FRAME_BYTES + 2 * (neurons + f.sizes["z"])
+    return Needs(flash_bytes=round(flash), ram_bytes=ram, stack_bytes=stack, cycles=round(cycles))
 
 
-def estimate(fixed: Fixed, prices: Prices, weights: str) -> Needs:
-    """For PREFIX_step, built with gcc -O2 (Cortex-M3) or -Os (AVR)."""
-    executed, stored = work(fixed)
-    table, arrays = array_bytes(fixed)
-    # With the weights in RAM, all that grows with the controller is copied there at start-up.
-    kernel_bytes = table + np.dot(stored[2:], prices.flash_bytes[2:])
-    state_bytes = 4 * (fixed.sizes[0] + 1)
-    return Needs(
-        flash_bytes=round(table + np.dot(stored, prices.flash_bytes)),
-        ram_bytes=state_bytes + (round(kernel_bytes) if weights == "ram" else 0),
-        stack_bytes=arrays + prices.frame_bytes,
-        cycles=round(np.dot(executed, prices.cycles)),
+def fit(f: Fixed, board: Board, kernel: str, weights: str) -> tuple[str, Needs]:
+    """The kernel, or with "auto" the first that fits the board, and what it needs."""
+    reasons = []
+    for candidate in board.kernels if kernel == "auto" else [kernel]:
+        needs = estimate(f, board.kernels[candidate], weights)
+        budgets = [
+            ("B of flash", needs.flash_bytes, board.flash_bytes),
+            ("B of RAM", needs.ram_bytes + needs.stack_bytes, board.ram_bytes),
+            ("cycles a step", needs.cycles, board.duty * f.period * board.clock),
+        ]
+        lacks = [f"{n:,} {what} (it has {have:,.0f})" for what, n, have in budgets if n > have]
+        if not lacks:
+            return candidate, needs
+        reasons.append(f"the {candidate} kernel needs about {' and '.join(lacks)}")
+    raise JobError(
+        f"the controller does not fit the {board.title}: {'; '.join(reasons)}. "
+        'Try a smaller network, a shorter preview, a longer period, or the target "any".'
     )
-
-
-def shortfalls(needs: Needs, board: Board, period: float) -> list[str]:
-    """Each need that the board cannot meet, in words."""
-    budgets = [
-        ("B of flash", needs.flash_bytes, board.flash_bytes),
-        ("B of RAM", needs.ram_bytes + needs.stack_bytes, board.ram_bytes),
-        ("cycles a step", needs.cycles, int(board.duty * period * board.clock)),
-    ]
-    return [f"{need:,} {what} (it has {have:,})" for what, need, have in budgets if need > have]

@@ -1,29 +1,31 @@
 """A network in integers: 16-bit signals and weights, 32-bit sums.
 
-    hidden layer   x <- activate(saturate((weights x + bias) >> shift))
-    last layer     n  = weights x + bias
+    sum = weights x + bias + min(thresholds c, 0)
+    x  <- activate(saturate(sum >> shift))            the last layer's sums are the output
 
 Each neuron spreads its own span over the whole of int16. A ReLU's span starts at 0 and a ReLU6's
 also ends by 6, so for them the saturation is the activation. A sigmoid is a rescaled tanh.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tinydpc.arrays import Array
 from tinydpc.autodiff import mlp
+from tinydpc.control.controller import Controller
 from tinydpc.errors import JobError
 
-Integers: TypeAlias = NDArray[np.int64]
+Integers = NDArray[np.int64]
 
+FULL = 2**30  # the bound on every int32 signal but the network's output, which may reach 2 FULL
 LOW, HIGH = -32768, 32767  # int16
-FEATURE_ONE = 0x7F80  # near HIGH, and a constant that Thumb-2 compares in one instruction
+FINE, COARSE = 15, 18  # the shifts that take a feature to 16 bits, and to 13
+CONTEXT_ONE = FULL >> COARSE  # so the thresholds, which are small, keep more bits
 SHORT_WEIGHT = 4095  # Thumb-2 adds a constant up to this in one instruction
-GOOD_ENOUGH = 0.0015  # error on the probes, as a share of the input range
+GOOD_ENOUGH = 0.001  # error on the probes, as a share of the input range: half the target
 TANH_END = 6.0  # 1 - tanh(6) is below half a count
 TANH_SHIFT = 7  # the table has an entry every 2^7 counts
 TANH_TABLE = np.rint(HIGH * np.tanh(np.linspace(-TANH_END, TANH_END, 513))).astype(np.int64)
@@ -33,123 +35,108 @@ TANH_TABLE = np.rint(HIGH * np.tanh(np.linspace(-TANH_END, TANH_END, 513))).asty
 class Layer:
     weights: Integers  # (outputs, inputs)
     bias: Integers  # (outputs, 1), with half a count added so that the shift rounds
+    thresholds: Integers  # (outputs, contexts); with no columns if the network has none
     shift: Integers  # (outputs, 1); zero in the last layer
 
 
 @dataclass(frozen=True)
 class Network:
-    limits: Integers  # (inputs, 1): the count that stands for a feature of 1.0
+    shifts: Integers  # (errors + contexts, 1): take the features from int32 to int16
     layers: tuple[Layer, ...]
     smooth: bool  # whether the hidden layers go through the tanh table
-    unit: Array  # (outputs, 1): what one count of the last layer is worth
 
 
-def forward(network: Network, x: Integers) -> Integers:
-    """The last layer's sums (outputs, batch) for int16 features x (inputs, batch)."""
-    *hidden, last = network.layers
-    for layer in hidden:
-        x = ((layer.weights @ x + layer.bias) >> layer.shift).clip(LOW, HIGH)
+def forward(network: Network, z: Array) -> Integers:
+    """The last layer's sums for features z (len(shifts), batch), with 1.0 as FULL."""
+    x = ((z.astype(np.int64) + (1 << network.shifts - 1)) >> network.shifts).clip(LOW, HIGH)
+    x, context = np.split(x.astype(np.float64), [network.layers[0].weights.shape[1]])
+    for layer in network.layers:  # float64 holds these sums exactly, and multiplies faster
+        offset = np.minimum(layer.thresholds @ context, 0)
+        sums = (layer.weights @ x.astype(np.float64) + layer.bias + offset).astype(np.int64)
+        x = (sums >> layer.shift).clip(LOW, HIGH)
         if network.smooth:
             index, fraction = np.divmod(x - LOW, 1 << TANH_SHIFT)
             rise = (TANH_TABLE[index + 1] - TANH_TABLE[index]) * fraction
             x = TANH_TABLE[index] + (rise >> TANH_SHIFT)
-    return last.weights @ x + last.bias
+    return np.asarray(sums)
 
 
-def quantise(layers: Sequence[mlp.Layer], activation: str) -> Network:
-    """The integer network for features in [-1, 1], with the shortest weights that will do."""
-    z = _probes(layers)
-    exact = mlp.forward(layers, activation, z)
+def quantise(c: Controller) -> tuple[Network, Array]:
+    """The network with the shortest weights that will do, and what a count of each output is."""
+    # The corners at which each neuron would be largest and least, were the network linear. Only
+    # these set the formats, so neurons with like weights round alike and can cancel exactly.
+    gains = accumulate((w for w, _ in c.layers[:-1]), lambda gain, weights: weights @ gain)
+    corners = np.sign(np.vstack([np.zeros(c.errors), *gains]).T)  # the origin comes first
+    corners = np.hstack([corners, -corners])
+    rng, contexts = np.random.default_rng(0), c.thresholds[0].shape[1] if c.thresholds else 0
+    errors = np.hstack([corners, rng.uniform(-1, 1, (c.errors, 2000)) * np.logspace(-2, 0, 2000)])
+    context = rng.uniform(-1, 1, (contexts, errors.shape[1]))
+    context[-1:] = 1
+    offsets = [np.minimum(threshold @ context, 0) for threshold in c.thresholds]
+    exact = mlp.forward(c.layers, c.activation, errors, offsets)
     in_use = abs(exact - exact[:, :1]) <= 2  # any further from the origin's, the input saturates
 
-    def error(network: Network) -> float:
-        counts = np.rint(z * network.limits).astype(np.int64)
-        return float(abs(forward(network, counts) * network.unit - exact)[in_use].max() / 2)
+    def error(candidate: tuple[Network, Array]) -> float:
+        n = forward(candidate[0], np.vstack([errors, context]) * FULL) * candidate[1]
+        return max(GOOD_ENOUGH, float(abs(n - exact)[in_use].max() / 2))
 
-    tried = []
-    for largest in (SHORT_WEIGHT, 2 * SHORT_WEIGHT, 4 * SHORT_WEIGHT):
-        tried.append(_convert(layers, activation, z, largest))
-        if error(tried[-1]) <= GOOD_ENOUGH:
-            break
-    return min(tried, key=error)
+    return min((_convert(c, corners, contexts, k * SHORT_WEIGHT) for k in (1, 2, 4)), key=error)
 
 
-def _probes(layers: Sequence[mlp.Layer]) -> Array:
-    """Features on which to try the network: the origin first, then out to the corners."""
-    gain = np.eye(layers[0][0].shape[1])
-    spread = np.random.default_rng(0).uniform(-1, 1, (len(gain), 1000))
-    probes = [0 * spread[:, :1], spread * np.geomspace(0.01, 1, 1000), np.sign(spread)]
-    for weights, _ in layers:
-        gain = weights @ gain
-        probes += [np.sign(gain.T), -np.sign(gain.T)]  # the extremes, were the network linear
-    return np.hstack(probes)
+def _convert(c: Controller, x: Array, contexts: int, largest: int) -> tuple[Network, Array]:
+    """Layer by layer, with no weight above `largest`, given the corners x.
 
-
-def _convert(layers: Sequence[mlp.Layer], activation: str, x: Array, largest: int) -> Network:
-    """Layer by layer, with no weight above `largest`, given the probes x.
-
-    A signal is worth zero + unit * count, and |count| <= reach. So |weights| reach + |bias|
-    bounds a neuron's sum and all its partial sums, and is kept within int32.
+    A signal is worth zero + unit * count, and |count| <= reach. So |weights| reach + |bias| + the
+    deepest threshold bounds a neuron's sum and all its partial sums, and is kept within int32.
     """
-    smooth = activation in ("sigmoid", "tanh")
-    limits = _feature_limits(layers[0][0])
-    zero, unit, reach = np.zeros(limits.shape), 1 / limits, limits
-    result = []
-    for depth, (weights, bias) in enumerate(layers, start=1):
-        rest, sums = (x[:, :1] - zero) / unit, weights @ x + bias
+    size = np.linalg.norm(c.layers[0][0], axis=0)[:, None] + 1e-30
+    # A feature with small weights gives up bits, which its weights gain.
+    shifts = (FINE + np.rint(np.log2(size.max() / size))).clip(max=COARSE).astype(np.int64)
+    zero, unit, reach = np.zeros(shifts.shape), 2**shifts / FULL, FULL >> shifts
+    live = c.features[: c.errors].any(axis=1)  # the weights of a feature that is always 0 can go
+    smooth, layers = c.activation in ("sigmoid", "tanh"), []
+    for i, (weights, bias) in enumerate(c.layers):
+        rest, sums, hidden = (x[:, :1] - zero) / unit, weights @ x + bias, i < len(c.layers) - 1
         weights, bias = weights * unit.T, weights @ zero + bias  # from counts
-        if depth == len(layers):
-            break
-        zero, unit = _sum_format(activation, sums, bias, abs(weights) @ reach)
-        weights, bias = weights / unit, (bias - zero) / unit + 0.5  # to counts, rounded
-        shift = np.floor(np.log2(_room(weights, bias, reach, largest, 2**31))).clip(max=30)
-        if shift.min() < 1:
+        offsets = c.thresholds[i] if contexts and hidden else np.zeros((len(bias), contexts))
+        radius, depth = abs(weights) @ reach, abs(offsets).sum(axis=1, keepdims=True)
+        zero, unit = 0 * bias, 0 * bias + 1
+        if hidden:
+            zero, unit = _span(c.activation, sums, bias + radius, abs(bias) + radius + depth)
+            bias = bias - zero + unit / 2
+
+        # By how much each row can be multiplied before its sum or a weight meets its limit.
+        rounding = reach.sum() + contexts * CONTEXT_ONE + 1  # the most that rounding adds to a sum
+        by_sum = (abs(bias) + radius + depth) / (2**31 - rounding)
+        sizes = [by_sum, abs(weights) / largest, abs(offsets) / CONTEXT_ONE / HIGH]
+        room = 1 / np.hstack(sizes).max(axis=1, keepdims=True).clip(min=1e-30)
+        shift = np.floor(np.log2(room * unit)).clip(max=30) * hidden
+        if hidden and shift.min() < 1:
             raise JobError("the network's weights are too large for 16 bits; add weight decay")
-        result.append(_round(weights * 2**shift, bias * 2**shift, shift, rest))
-        x, reach = mlp.ACTIVATIONS[activation](sums), np.full(bias.shape, -LOW)
+        scale = 2**shift / unit if hidden else room
+        rounded = np.rint(weights * scale)
+        bias = bias * scale + (weights * scale - rounded) @ rest  # so the origin stays exact
+        parts = (rounded * (live if i == 0 else 1), bias, offsets / CONTEXT_ONE * scale, shift)
+        layers.append(Layer(*(np.rint(part).astype(np.int64) for part in parts)))
+
+        x, reach = mlp.ACTIVATIONS[c.activation](sums), np.full(bias.shape, -LOW)
         if smooth:
-            zero = mlp.ACTIVATIONS[activation](0 * zero)
+            zero = mlp.ACTIVATIONS[c.activation](0 * zero)
             unit = (1 - zero) / HIGH
-
-    # Half of int32, so that the difference of two evaluations fits too.
-    scale = _room(weights, bias, reach, largest, 2**30)
-    result.append(_round(weights * scale, bias * scale, 0 * scale, rest))
-    return Network(limits, tuple(result), smooth, 1 / scale)
+    shifts = np.vstack([shifts, np.full((contexts, 1), COARSE)])
+    return Network(shifts, tuple(layers), smooth), 1 / scale
 
 
-def _feature_limits(weights: Array) -> Integers:
-    """Up to 3 bits fewer for the features with small weights, which gives those weights more."""
-    size = np.linalg.norm(weights, axis=0)[:, None] + 1e-30
-    bits = np.rint(np.log2(size.max() / size)).clip(max=3)
-    return np.asarray(FEATURE_ONE / 2**bits, dtype=np.int64)
-
-
-def _sum_format(activation: str, sums: Array, centre: Array, radius: Array) -> tuple[Array, Array]:
-    """Zero and unit of each neuron's sum, which lies in centre ± radius and took the values `sums`.
+def _span(activation: str, sums: Array, highest: Array, size: Array) -> tuple[Array, Array]:
+    """Zero and unit of each neuron's sum, given values that it took and bounds on it and its terms.
 
     Interval bounds grow too loose with depth to set a ReLU's span alone, so it ends a margin above
     the largest sum seen, if that is lower. Beyond it the neuron saturates; it cannot overflow.
     """
     if activation in ("sigmoid", "tanh"):
         end = 2 * TANH_END if activation == "sigmoid" else TANH_END
-        return np.zeros_like(centre), np.full_like(centre, end / -LOW)
-    top = sums.max(axis=1, keepdims=True) + 0.25 * np.ptp(sums, axis=1, keepdims=True)
-    top = np.minimum(top, centre + radius)
-    top = np.maximum(top, (abs(centre) + radius) / 1000 + 1e-12)  # a dead neuron needs a span too
+        return np.zeros_like(size), np.full_like(size, end / -LOW)
+    top = sums.max(axis=1, keepdims=True) + 0.5 * np.ptp(sums, axis=1, keepdims=True)
+    top = np.maximum(np.minimum(top, highest), size / 500 + 1e-9)  # a dead neuron needs a span too
     unit = np.minimum(top, 6.0 if activation == "relu6" else np.inf) / (HIGH - LOW)
     return -LOW * unit, unit
-
-
-def _room(weights: Array, bias: Array, reach: Integers, largest: int, sum_limit: int) -> Array:
-    """By how much each row can be multiplied before a weight or its sum meets its limit."""
-    rounding = reach.sum() + 1  # the most that `_round` adds to the bound
-    by_sum = (abs(weights) @ reach + abs(bias)) / (sum_limit - rounding)
-    by_weight = abs(weights).max(axis=1, keepdims=True) / largest
-    return np.asarray(1 / np.maximum(by_sum, by_weight).clip(min=1e-30))
-
-
-def _round(weights: Array, bias: Array, shift: Array, rest: Array) -> Layer:
-    """The bias takes up the weights' rounding at `rest`, the inputs when all features are 0."""
-    rounded = np.rint(weights)
-    bias = np.rint(bias + (weights - rounded) @ rest)
-    return Layer(rounded.astype(np.int64), bias.astype(np.int64), shift.astype(np.int64))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy.linalg import fractional_matrix_power
@@ -44,10 +44,10 @@ def guess(problem: Problem, data: Sequence[Record], order: int) -> models.Model:
         v = (np.stack(given) - mean[ny:, None]) / size[ny:, None]
         terms = np.concatenate([c @ x, v, np.ones_like(x[:1])])
         moved = [sum(p[name] * terms[j] for j, name in enumerate(row)) for row in names]
-        return top @ np.concatenate([x, v]) + np.stack(moved)
+        return cast(Tensor, top @ np.concatenate([x, v]) + np.stack(moved))
 
     def output(x: Tensor, p: models.Values) -> Tensor:
-        return (size[:ny, None] * c) @ x + mean[:ny, None]
+        return cast(Tensor, (size[:ny, None] * c) @ x + mean[:ny, None])
 
     states = {f"x{i + 1}": State() for i in range(order)}
     moves = {name: Parameter(0.0) for row in names for name in row}
@@ -56,7 +56,7 @@ def guess(problem: Problem, data: Sequence[Record], order: int) -> models.Model:
     measured = {name: problem.disturbances[name] for name in problem.measured}
     own = replace(own, disturbances=measured, linearise_at=())
     late = {name: entry.dead_time.value for name, entry in problem.inputs.items()}
-    return models.Model(own, models.guesses(own), dynamics, output, discrete=True, dead_time=late)
+    return models.Model(own, own.guesses, dynamics, output, discrete=True, dead_time=late)
 
 
 def document(model: models.Model, period: float) -> dict[str, Any]:

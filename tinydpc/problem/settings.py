@@ -110,7 +110,7 @@ class Identify:
 class Form:
     form: Literal["observer", "paper", "lqi"] = "observer"
     preview: Annotated[int, Within(0, 100)] = 12
-    hidden: Widths = (20, 16)
+    hidden: Widths = (20, 12)
     activation: Activation = "relu"
     integrator_gain: Weight | None = None
     integrator_limit: Annotated[float, Within(1e-9, 1e12)] = 1.0
@@ -124,13 +124,13 @@ class Loss:
     input: Weight = 0.0
     smoothing: Weight = 0.004
     settling: Weight = 5.0
-    state_limits: Weight = 20.0
+    state_limits: Weight = 50.0
     input_limits: Weight = 0.01
     terminal: Weight = 0.0
     riccati: bool = False
     release: Weight = 2.0
-    shape: Weight = 0.01
-    margin: Annotated[float, Within(0, 0.1)] = 0.016
+    shape: Weight = 0.01  # has no effect: the law is now linear near its target by its form
+    margin: Annotated[float, Within(0, 0.1)] = 0.01
     knee: Weight = 0.03
 
 
@@ -138,7 +138,7 @@ class Loss:
 class Train:
     sampling: Literal["episodes", "uniform"] = "episodes"
     horizon: Annotated[int, Within(2, 2000)] | None = None
-    batch: Annotated[int, Within(1, 100_000)] = 96
+    batch: Annotated[int, Within(1, 100_000)] = 256
     steps: Steps | None = None
     rate: Share = 0.015
     decay: Share = 0.005
@@ -148,7 +148,7 @@ class Train:
 class Robustness:
     spread: Share = 0.15
     gain: Share = 0.1
-    load: Share = 0.02
+    load: Share | None = None
     delay: Annotated[int, Within(0, 20)] = 1
     held: Share = 0.05
     unannounced: Share = 0.04
@@ -156,11 +156,11 @@ class Robustness:
 
 @dataclass(frozen=True)
 class Verify:
-    runs: Annotated[int, Within(10, 100_000)] = 600
+    runs: Annotated[int, Within(10, 100_000)] = 2000
     confidence: Share = 0.95
-    limits_kept: Share = 0.8
+    limits_kept: Share = 0.98
     offset: Weight = 0.01
-    gain_margin: Weight = 1.1
+    gain_margin: Weight = 1.5
     delay_margin: Annotated[int, Within(0, 20)] = 1
     integer_error: Weight = 0.01
 
@@ -174,7 +174,7 @@ class Experiment:
 
 @dataclass(frozen=True)
 class Export:
-    target: str = "due"
+    target: str | None = None
     kernel: Literal["auto", "fast", "compact"] = "auto"
     weights: Literal["flash", "ram"] = "flash"
     prefix: str = "dpc"
@@ -210,6 +210,11 @@ class Problem:
         return [i for i, y in enumerate(self.outputs.values()) if y.setpoints]
 
     @property
+    def regulated(self) -> list[int]:
+        """The positions of the outputs that must come to their reference: those with a weight."""
+        return [i for i, y in enumerate(self.outputs.values()) if y.setpoints and y.weight]
+
+    @property
     def measured(self) -> list[str]:
         """The disturbances that are columns of a log, and follow the outputs in the C's y."""
         return [name for name, d in self.disturbances.items() if d.measured]
@@ -230,3 +235,9 @@ class Problem:
     def safe_input(self) -> Array:
         """What each input is given as `safe`, or else the value nearest to zero that it allows."""
         return np.array([np.clip(u.safe or 0.0, *u.limits) for u in self.inputs.values()])
+
+    @property
+    def guesses(self) -> dict[str, Array]:
+        """Each parameter's first guess, and the middle of each disturbance's range."""
+        values = {name: np.array(entry.value) for name, entry in self.parameters.items()}
+        return values | {name: np.array(np.mean(d.range)) for name, d in self.disturbances.items()}

@@ -1,75 +1,53 @@
-"""Poles and margins of the closed loop, linearised at one equilibrium."""
+"""The poles of the closed loop, linearised at its equilibria."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
-from tinydpc import newton
-from tinydpc.arrays import Array
-from tinydpc.control import controller
+from tinydpc import dpc, models, newton
+from tinydpc.arrays import Array, Scale, leaves, refill
+from tinydpc.control import plants, scenarios
 from tinydpc.control.controller import Controller
-
-MAX_GAIN, MAX_DELAY = 10.0, 20  # margins are searched this far
-
-
-@dataclass(frozen=True)
-class Loop:
-    setpoint: Array
-    radius: float  # the largest |pole|; infinite if there is no equilibrium
-    gain_margin: float  # the factor, up or down, on any one input, that keeps the loop stable
-    delay_margin: int  # whole samples of extra delay on all inputs
-    poles: Array  # (count, 2): real and imaginary parts
+from tinydpc.control.region import Region
 
 
-def examine(
-    step: Callable[[Array, Array], Array],
-    output: Callable[[Array], Array],
-    c: Controller,
-    x: Array,
-    u: Array,
-) -> Loop:
-    """The loop of `c` and the plant x' = step(x, u), with the setpoint that (x, u) holds."""
-    nx, r = len(x), output(x)
-    window = np.tile(controller.scale_reference(c, r), (c.preview + 1, 1))
+def of(model: models.Model, region: Region, c: Controller, r: Array) -> Array:
+    """At each column of setpoints r, as rows of (real, imaginary); none if a loop has no rest.
 
-    def loop(state: Array, applied: Array | None = None) -> tuple[Array, Array]:
-        """The next (x, s), and the command. `applied` cuts the loop at the plant's input."""
-        command, _, s = controller.step(c, state[nx:], output(state[:nx]), window)
-        return np.vstack([step(state[:nx], command if applied is None else applied), s]), command
+    These are the float controller's, since an integer one has no slopes.
+    """
+    model, count = replace(model, actuator=None), r.shape[1]
+    r = (
+        0.999 * r + 0.001 * region.y[model.problem.tracked]
+    )  # off the corner of the reference's clip
+    some = plants.given(region, {}, np.tile(model.delays[:, None], count))
+    load = plants.loads(model, region).mean(axis=1, keepdims=True).repeat(count, axis=1)
+    x, u, _ = plants.settle(model, region, some, r, load)
+    rest = scenarios.at_rest(model, c, some, x, u, load)
+    rest = replace(rest, memory=replace(rest.memory, innovation=1 + rest.memory.innovation))
+    signals = (np.tile(a, (c.preview + 2, 1, 1)) for a in (r, load))
+    scenario = scenarios.build(model, region, c, some, rest, next(signals), next(signals), None)
 
-    s = controller.steady_state(c, r, u)
-    state, found = newton.solve(lambda state: loop(state)[0] - state, np.vstack([x, s]))
-    if not found[0]:
-        return Loop(r[:, 0], np.inf, 0.0, 0, np.zeros((0, 2)))
+    # The loop's state, as one vector of scaled deviations from that rest.
+    scales: dict[str, Scale] = {
+        ".x": region.x_scale,
+        ".past": region.u_scale,
+        ".memory.s": 1,
+        ".memory.q": 1,
+    }
+    origin = {name: leaves(rest)[name] for name in scales}
+    ends = np.cumsum([a.size // count for a in origin.values()])
 
-    n, nu = len(state), len(u)
-    point = np.vstack([state, loop(state)[1]])
-    cut = newton.jacobian(lambda z: np.vstack(loop(z[:n], z[n:])), point)[0]
-    # The next state is a state + b applied, and the command is k state.
-    a, b, k = cut[:n, :n], cut[:n, n:], cut[n:, :n]
+    def one_sample(z: Array) -> Array:
+        parts = zip(origin.items(), np.split(z, ends[:-1]), strict=True)
+        moved = {name: a + scales[name] * part.reshape(a.shape) for (name, a), part in parts}
+        end = leaves(
+            dpc.rollout(model, region, c, replace(scenario, start=refill(rest, moved))).end
+        )
+        return np.vstack([((end[n] - a) / scales[n]).reshape(-1, count) for n, a in origin.items()])
 
-    def with_gain(factor: float, which: int) -> Array:
-        return np.asarray(a + b * np.where(np.arange(nu) == which, factor, 1.0) @ k)
-
-    def with_delay(samples: int) -> Array:
-        """The state gains a queue of commands, newest first."""
-        closed = np.eye(n + samples * nu, k=-nu)
-        closed[: n + nu] = 0
-        closed[:n, :n], closed[:n, -nu:], closed[n : n + nu, :n] = a, b, k
-        return closed
-
-    poles = np.linalg.eigvals(a + b @ k)
-    gain, delay = 0.0, 0
-    for factor in np.geomspace(1, MAX_GAIN, 60):
-        if not all(_stable(with_gain(f, i)) for f in (factor, 1 / factor) for i in range(nu)):
-            break
-        gain = float(factor)
-    while gain and delay < MAX_DELAY and _stable(with_delay(delay + 1)):
-        delay += 1
-    points = np.column_stack([poles.real, poles.imag])
-    return Loop(r[:, 0], np.abs(poles).max(), gain, delay, points)
-
-
-def _stable(a: Array) -> bool:
-    return bool(np.abs(np.linalg.eigvals(a)).max() < 1)
+    z, found = newton.solve(lambda z: one_sample(z) - z, np.zeros((ends[-1], count)))
+    if not found.all():
+        return np.zeros((0, 2))
+    poles = np.linalg.eigvals(newton.jacobian(one_sample, z, np.full((len(z), 1), 1e-6))).ravel()
+    return np.column_stack([poles.real, poles.imag])

@@ -1,64 +1,130 @@
-"""Simulated runs of the integer controller on random plants."""
+"""The integer controller on random plants, with random references, loads and holds."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tinydpc import dpc, models, run_experiment
-from tinydpc.arrays import Tensor, from_unit
+from tinydpc.arrays import Array
+from tinydpc.control import additions, plants, scenarios
 from tinydpc.control.controller import Controller
-from tinydpc.control.region import survey
-from tinydpc.export import fixed, twin
-from tinydpc.verify import poles, verdict
+from tinydpc.control.episodes import Episodes
+from tinydpc.control.recipe import BUSY
+from tinydpc.control.region import Region
+from tinydpc.logs.runs import Run
+from tinydpc.problem.settings import Verify
+
+PATIENCE = 30  # settling times after the busy rollouts, at most, in which every run must settle
+SPARE = 0.2  # a setpoint counts as reachable if it leaves this share of the way to each limit
+SIGMAS = 2  # of a sensor's noise, by which a settled output may move as well
 
 
-def integer_policy(
-    c: Controller, integer: twin.Twin, scenario: dpc.Arrays, flags: list[Any]
-) -> dpc.Policy:
-    spans = np.tile(c.y_range, (c.preview + 1, 1))
+@dataclass(frozen=True)
+class Incident:
+    """The worst moment of one kind in any run, and the samples around it."""
 
-    def policy(k: int, s: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        u, status = integer.step(y, from_unit(scenario["windows"][k], spans))
-        flags.append(status)
-        return u, u, s  # the twin keeps its own state
+    severity: float
+    text: str
+    began: float  # seconds from the run's start to the first of these samples
+    run: Run
 
-    return policy
+
+@dataclass(frozen=True)
+class Trials:
+    """One entry for each run. Errors are shares of the span of the setpoints."""
+
+    kept: NDArray[np.bool_]  # stayed within the limits that count
+    excused: NDArray[np.bool_]  # kept those, but passed a limit where no input could prevent it
+    lost: NDArray[np.bool_]  # ran away
+    offset: Array  # the last mean error, or zero if the last setpoint cannot be reached
+    moving: NDArray[np.bool_]  # had not come to rest by the end
+    cost: float  # the mean of the plant file's own
+    nearest: Incident | None  # to a limit, or furthest past one
+    restless: Incident  # the furthest from settled at the end
 
 
 @np.errstate(all="ignore")
-def trials(model: models.Model, c: Controller, seed: int, integer: bool = True) -> verdict.Trials:
-    """Random plants follow random references for four rollouts, then hold the last setpoint."""
-    problem, region, runs = model.problem, dpc.widened(model), model.problem.verify.runs
-    rng = np.random.default_rng([seed, dpc.VERIFICATION])
-    episodes = dpc.Episodes(model, region, c, runs, rng, training=False)
-    waiting = -(-run_experiment.SETTLING_TIMES * region.settling // episodes.length)
-    bits, flags = twin.Twin(fixed.quantise(c), runs), [np.zeros(runs, int)]
-    limits, span = problem.state_limits, np.diff(problem.setpoints)
-    kept, errors = np.ones(runs, bool), []
-    for part in range(4 + integer * (waiting + 2)):
-        scenario = episodes.draw(flat=part >= 4)
-        bit_exact = integer_policy(c, bits, scenario, flags)
-        policy = bit_exact if integer else dpc.float_policy(c, scenario)
-        run = dpc.rollout(model, region, policy, scenario)
-        episodes.advance(run.end)
-        inside = (limits[:, :1] <= run.x) & (run.x <= limits[:, 1:])
-        kept &= (inside & (np.abs(run.x - region.x) < 0.99 * dpc.leash(region))).all(axis=(0, 1))
-        errors.append(np.nan_to_num((run.y - scenario["r"])[:, problem.tracked] / span, nan=1e3))
-    reachable = dpc.settle(model, region, episodes.now, scenario["r"][-1, problem.tracked])[2]
-    return verdict.Trials(
-        kept=kept,
-        offset=np.abs(np.concatenate(errors[-2:]).mean(axis=0)).max(axis=0)[reachable],
-        clamped=np.bitwise_or.reduce(flags) & fixed.CLAMPED > 0,
-        rmse=float(np.sqrt(np.mean(np.square(errors[:4])))),
+def run(model: models.Model, region: Region, c: Controller, rng: np.random.Generator) -> Trials:
+    problem, runs = model.problem, _runs(model.problem.verify)
+    episodes = Episodes(model, region, c, runs, rng, training=False)
+    policy, length = run_experiment.Shipped(c, runs), episodes.length
+    unit, (low, high) = plants.clearance(model, region), np.hsplit(problem.state_limits, 2)
+    broken, passed, lost = np.zeros((3, runs), bool)
+    recent: list[tuple[Array, ...]] = []  # the last two rollouts
+    nearest, costs, allowed = None, [], problem.verify.offset
+
+    def incident(severity: float, what: str, i: int, k: int) -> Incident:
+        r, y, u, x = (np.concatenate(each)[..., i] for each in zip(*recent, strict=True))
+        end = (part + 1) * length
+        text = f"{what}, {(end - length + k + 1) * c.period:.4g} s into a run"
+        plant = _describe(model, scenario, i, k)
+        return Incident(
+            severity, f"{text}, {plant}", (end - len(r)) * c.period, Run(r, y, u, x, 0 * r)
+        )
+
+    for part in range(BUSY + 3 + PATIENCE * region.settling // length):
+        scenario = episodes.draw(still=part >= BUSY)
+        now = dpc.rollout(model, region, c, scenario, policy)
+        episodes.advance(now.end)
+        policy.seen.clear()
+        recent = [*recent[-1:], (scenario.r[:, problem.tracked], now.y, now.u, now.x)]
+        costs += [np.mean(additions.own_cost(model, now, scenario))] * (part < BUSY)
+        lost |= scenarios.ran_away(region, now.x).any(axis=(0, 1))
+        passed |= ((now.x < low) | (now.x > high)).any(axis=(0, 1))
+        beyond = np.fmax(scenario.low - now.x, now.x - scenario.high) / unit
+        beyond = np.where((scenario.counts == 1) & ~np.isnan(beyond), beyond, -np.inf)
+        broken |= (beyond > 0).any(axis=(0, 1))
+        if beyond.max() > (nearest.severity if nearest else -np.inf):
+            k, j, i = map(int, np.unravel_index(beyond.argmax(), beyond.shape))
+            value, name = now.x[k, j, i], list(problem.states)[j]
+            limit = min(problem.state_limits[j], key=lambda limit: abs(limit - value))
+            side = "past" if beyond.max() > 0 else "from"
+            what = f"{name} was {value:.4g}, {abs(value - limit):.3g} {side} its limit of {limit:g}"
+            nearest = incident(beyond.max(), what, i, k)
+
+        if part == BUSY + 1:  # by now the preview holds nothing new
+            last = scenario.r[-1, problem.tracked], episodes.loads()
+            reachable = plants.settle(model, region, scenario.plants, *last, SPARE)[2]
+        if part > BUSY:
+            error = np.nan_to_num((now.y - scenario.r) / (2 * region.y_scale), nan=1e3)
+            offset = reachable * np.abs(error.mean(axis=0))[problem.regulated].max(
+                axis=0, initial=0
+            )
+            swing = error.std(axis=0) - SIGMAS * region.noise / (2 * region.y_scale)
+            swing = reachable * swing[problem.tracked].max(axis=0)
+            if max(offset.max(), swing.max()) <= allowed / 2 and episodes.now.hold.max() <= -length:
+                break
+
+    worst = np.maximum(offset, swing) + 1e3 * lost
+    i = int(worst.argmax())
+    what = f"an output was {offset[i]:.2%} of its span off and moved by {max(swing[i], 0):.2%}"
+    restless = incident(worst[i], "the plant had run away" if lost[i] else what, i, length - 1)
+    kept = ~broken & ~lost
+    moving = (swing > allowed) & ~lost
+    return Trials(
+        kept, kept & passed, lost, offset, moving, float(np.mean(costs)), nearest, restless
     )
 
 
-def loops(model: models.Model, c: Controller) -> list[poles.Loop]:
-    """The nominal closed loop, linearised at 13 setpoints along the range, and at its corners."""
-    problem, region, p = model.problem, survey(model), model.parameters
-    along = from_unit(np.linspace(-1, 1, 13)[None], problem.setpoints)
-    r = np.unique(np.hstack([along, region.steady_y[problem.tracked]]).round(9), axis=1)
-    r = 0.999 * r + 0.001 * region.y[problem.tracked]  # off the corner of the reference's clip
-    x, u, _ = model.equilibrium(r, p, region.x, region.u)
-    step, output = (lambda x, u: model.step(x, u, p)), (lambda x: model.output(x, p))
-    return [poles.examine(step, output, c, x[:, [i]], u[:, [i]]) for i in range(r.shape[1])]
+def _runs(criteria: Verify) -> int:
+    """As many as are asked for; or more, if even a perfect result could not meet the criterion."""
+    if not (0 < criteria.limits_kept <= 0.9999 and criteria.confidence < 1):
+        return criteria.runs
+    needed = np.log(1 - criteria.confidence) / np.log(criteria.limits_kept)
+    return max(criteria.runs, int(needed) + 1)
+
+
+def _describe(model: models.Model, scenario: scenarios.Scenario, i: int, k: int) -> str:
+    """Plant i at sample k, in words."""
+    some, problem = scenario.plants, model.problem
+    factors = {name: a[i] / model.parameters[name] for name, a in some.parameters.items()}
+    parts = [f"{name} x{factor:.2f}" for name, factor in factors.items() if abs(factor - 1) > 0.005]
+    for j, name in enumerate(problem.inputs):
+        gain, load = some.lag[:, j, i].sum(), scenario.loads[k, j - len(problem.inputs), i]
+        delay = plants.delays(some)[j, i]
+        parts.append(f"{name} x{gain:.2f} {load:+.2g} and {delay:.3g} sample(s) late")
+    parts += [
+        f"{name} = {scenario.loads[k, j, i]:.3g}" for j, name in enumerate(problem.disturbances)
+    ]
+    return "on a plant with " + ", ".join(parts)

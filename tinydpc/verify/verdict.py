@@ -1,29 +1,24 @@
 """The verdict on a controller: each piece of evidence beside the problem file's criterion."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import textwrap
+from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import betaincinv
 
+from tinydpc import dpc, models
 from tinydpc.arrays import Array
-from tinydpc.problem.settings import Verify
-from tinydpc.verify.poles import MAX_DELAY, Loop
+from tinydpc.control import default, plants, recipe
+from tinydpc.control.controller import Controller
+from tinydpc.control.region import Region
+from tinydpc.export import fixed, twin
+from tinydpc.verify import margins, poles, trials
+from tinydpc.verify.margins import LoadStep, Margins
+from tinydpc.verify.trials import Incident, Trials
 
 CAVEAT = (
     "This is evidence from simulations of the model. It is not a proof, nor a test on hardware."
 )
-
-
-@dataclass(frozen=True)
-class Trials:
-    """One entry for each simulated run. Errors are shares of the span of the setpoints."""
-
-    kept: NDArray[np.bool_]  # stayed within the limits throughout
-    offset: Array  # mean error once settled, of the runs whose last setpoint can be reached
-    clamped: NDArray[np.bool_]  # raised the flag for leaving the trained range
-    rmse: float
 
 
 @dataclass(frozen=True)
@@ -34,22 +29,70 @@ class Check:
     required: str
 
 
+@dataclass(frozen=True)
+class Verdict:
+    checks: list[Check]
+    trials: Trials
+    margins: Margins
+    poles: Array
+    load_steps: list[LoadStep]
+
+    @property
+    def failed(self) -> list[str]:
+        return [check.name for check in self.checks if not check.passed]
+
+    @property
+    def worst(self) -> Incident:
+        """The run to look at: an unsettled one if that failed, and else the nearest to a limit."""
+        unsettled = {"settling", "steady offset"} & set(self.failed)
+        return self.trials.restless if unsettled or not self.trials.nearest else self.trials.nearest
+
+    @property
+    def report(self) -> str:
+        """The one-screen verdict."""
+        word, t = "FAILED" if self.failed else "PASSED", self.trials
+        rows = [
+            f"  {'ok' if c.passed else 'FAIL':4} {c.name:13} {c.found:66} {c.required}"
+            for c in self.checks
+        ]
+        shown = [t.nearest, None if self.worst is t.nearest else self.worst]
+        notes = [f"Worst run: {incident.text}." for incident in shown if incident]
+        if t.excused.any():
+            notes.append(
+                f"In {t.excused.sum()} more run(s) a limit was passed where it is not judged: "
+                "by no more than a load's jump does before the input can answer, or by a speed on "
+                "the release from a hold."
+            )
+        notes += [f"Load step: {step}." for step in self.load_steps]
+        lines = [
+            textwrap.fill(n, 100, initial_indent="  ", subsequent_indent="    ")
+            for n in (*notes, CAVEAT)
+        ]
+        title = f"Verification {word}: the integer controller, on unseen plants and references"
+        return "\n".join([title, *rows, *lines])
+
+
 def lower_bound(successes: int, runs: int, confidence: float) -> float:
     """The exact (Clopper-Pearson) one-sided lower confidence bound on a binomial share."""
     return float(betaincinv(successes, runs - successes + 1, 1 - confidence)) if successes else 0.0
 
 
-def checks(
-    criteria: Verify, trials: Trials, loops: Sequence[Loop], integer_error: float, rmse: float
-) -> list[Check]:
-    kept, runs = int(trials.kept.sum()), len(trials.kept)
+def examine(
+    model: models.Model, c: Controller, seed: int, stream: int = dpc.VERIFICATION
+) -> Verdict:
+    criteria, region = model.problem.verify, plants.widened(model)
+    t = trials.run(model, region, c, np.random.default_rng([seed, stream]))
+    kept, runs = int(t.kept.sum()), len(t.kept)
     share = lower_bound(kept, runs, criteria.confidence)
-    offset = float(np.percentile(trials.offset, 99)) if trials.offset.size else np.inf
-    radius = max(loop.radius for loop in loops)
-    gain = min(loop.gain_margin for loop in loops)
-    typical = np.median([loop.gain_margin for loop in loops])
-    delay = min(loop.delay_margin for loop in loops)
-    return [
+    m, delay = margins.measure(model, region, c), margins.needed_delay(model)
+    points = poles.of(model, region, c, margins.setpoints(model, region, 13))
+    radius = np.hypot(*points.T).max() if len(points) else np.inf
+    error = twin.sampled_error(c, fixed.quantise(c))
+
+    def where(values: Array) -> str:
+        return ", ".join(f"{r:.3g}" for r in m.setpoints[:, values.argmin()])
+
+    checks = [
         Check(
             "limits kept",
             share >= criteria.limits_kept,
@@ -57,51 +100,74 @@ def checks(
             f">= {criteria.limits_kept:.1%}",
         ),
         Check(
+            "settling",
+            not (t.lost | t.moving).any(),
+            f"{t.lost.sum()} run(s) ran away, and {t.moving.sum()} did not come to rest",
+            "none",
+        ),
+        Check(
             "steady offset",
-            offset <= criteria.offset,
-            f"within {offset:.3%} of the setpoint span in 99% of runs",
+            bool(t.offset.max() <= criteria.offset),
+            f"at most {t.offset.max():.3%} of the setpoints' span"
+            if model.problem.regulated
+            else "not asked of an output with no weight",
             f"<= {criteria.offset:.2%}",
         ),
         Check(
             "poles",
-            radius < 1,
-            f"largest radius {radius:.4f} over {len(loops)} setpoints"
-            if np.isfinite(radius)
-            else "some setpoints have no closed-loop equilibrium",
+            bool(radius < 1),
+            f"largest radius {radius:.4f}" if len(points) else "a setpoint has no equilibrium",
             "< 1",
         ),
         Check(
             "gain margin",
-            gain >= criteria.gain_margin,
-            f"a factor of {gain:.2f} up or down at worst, and {typical:.2f} at the median",
+            bool(m.gain.min() >= criteria.gain_margin),
+            f"a factor of {m.gain.min():g} up or down, at worst (setpoint {where(m.gain)})",
             f">= {criteria.gain_margin:g}",
         ),
         Check(
             "delay margin",
-            delay >= criteria.delay_margin,
-            f"{delay} sample(s){' or more' * (delay >= MAX_DELAY)}",
-            f">= {criteria.delay_margin}",
+            bool(m.delay.min() >= delay),
+            f"{m.delay.min():g} sample(s), at worst (setpoint {where(m.delay)})",
+            f">= {delay}",
         ),
         Check(
             "integer error",
-            integer_error <= criteria.integer_error,
-            f"{integer_error:.3%} of the input span; RMSE {trials.rmse:.2%} (float {rmse:.2%})",
+            error <= criteria.integer_error,
+            f"{error:.3%} of the input's span",
             f"<= {criteria.integer_error:.2%}",
         ),
     ]
+    if plants.heavy_load(model, region).any():
+        holds = margins.holds_heavy_load(model, region, c)
+        found = f"{'settles' if holds else 'does not settle'} under most of what the input can hold"
+        checks.append(Check("heavy load", holds, found, "settles"))
+    if model.cost and not model.problem.regulated:
+        plain = _plain_cost(model, region, seed, stream)
+        found = (
+            f"{t.cost:.4g} a sample, beside {plain:.4g} for an LQ law that follows the reference"
+        )
+        checks.append(Check("own cost", t.cost <= plain, found, "no higher"))
+    return Verdict(checks, t, m, points, margins.load_steps(model, region, c))
 
 
-def report(found: Sequence[Check], clamped: float) -> str:
-    """The one-screen verdict."""
-    rows = [
-        f"  {'ok' if c.passed else 'FAIL':4} {c.name:13} {c.found:62} {c.required}" for c in found
-    ]
-    verdict = "PASSED" if all(check.passed for check in found) else "FAILED"
-    return "\n".join(
-        [
-            f"Verification {verdict}: the integer controller, on unseen plants and references",
-            *rows,
-            f"  Signals were clamped to their trained range in {clamped:.1%} of the runs.",
-            f"  {CAVEAT}",
-        ]
-    )
+def shortfalls(model: models.Model, seed: int, c: Controller) -> tuple[list[str], list[str]]:
+    """For `dpc.train`: the checks that fail on validation runs, and those that miss its aims.
+
+    The aims leave room, so that verification's own runs pass too.
+    """
+    criteria, found = model.problem.verify, examine(model, c, seed, dpc.VALIDATION)
+    aims = {
+        "limits kept": np.mean(~found.trials.kept) <= recipe.AIM * (1 - criteria.limits_kept),
+        "steady offset": found.trials.offset.max() <= criteria.offset / 2,
+        "gain margin": found.margins.gain.min() >= recipe.BOOST * criteria.gain_margin - 1e-9,
+    }
+    missed = [k.name for k in found.checks if not (k.passed and aims.get(k.name, True))]
+    return found.failed, missed
+
+
+def _plain_cost(model: models.Model, region: Region, seed: int, stream: int) -> float:
+    """The plant file's cost on the same runs, under the law that training starts from."""
+    design = default.build(model, region, np.random.default_rng(0))
+    c = replace(design.controller(design.weights), layers=(), thresholds=())
+    return trials.run(model, region, c, np.random.default_rng([seed, stream])).cost

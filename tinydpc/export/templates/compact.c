@@ -13,19 +13,58 @@ INLINE int32_t multiply_add(int32_t sum, int16_t w, int16_t x) {
 #endif
 }
 
-/* bias + weights . in, for one neuron. */
-OUTLINE int32_t neuron(int32_t bias, const int16_t *weights, const int16_t *in, int inputs) {
-    const int16_t *end = in + inputs;
-    int32_t sum = bias;
-    do sum = multiply_add(sum, READ16(*weights++), *in++);
-    while (in != end);
+/* sum + weights . x, where the table holds the first input, their number, and the weights. */
+OUTLINE int32_t weigh(int32_t sum, const int16_t *table, const int16_t *x) {
+    const int16_t *in = x + READ16(table[0]), *end = in + READ16(table[1]), *weights = table + 2;
+    if (in != end) {
+        do sum = multiply_add(sum, READ16(*weights++), *in++);
+        while (in != end);
+    }
     return sum;
 }
 
-/* coefficients . v, for one row of a map. Only the coefficients that are not zero are stored. */
-OUTLINE int64_t row(const int32_t *coefficients, const int16_t *columns, int terms,
-                    const int32_t *v) {
-    int64_t sum = HALF;
-    while (terms-- > 0) sum += (int64_t)READ32(*coefficients++) * v[READ16(*columns++)];
-    return sum;
+/* For each neuron the table holds its shift, its weights and, with a context, its thresholds.
+ * Only the last layer has a shift of 0. */
+OUTLINE void layer(int neurons, const int32_t *biases, const int16_t *table, const int16_t *in,
+                   const int16_t *context, void *out) {
+    for (int i = 0; i < neurons; i++) {
+        int shift = READ16(*table++);
+        int32_t sum = weigh(READ32(biases[i]), table, in);
+        table += 2 + READ16(table[1]);
+        if (CONTEXTS > 0) {
+            int32_t threshold = weigh(0, table, context);
+            table += 2 + READ16(table[1]);
+            if (threshold < 0) sum += threshold;
+        }
+        if (shift == 0) ((int32_t *)out)[i] = sum;
+        else ((int16_t *)out)[i] = activate(saturate(sum >> shift, 16));
+    }
 }
+
+/* For each row the table holds its offset, its shift and its number of runs, and for each run its
+ * first column, its length and its coefficients. Returns whether a row was clipped. */
+OUTLINE int map(int first, int rows, const int32_t *table, int32_t *v) {
+    int clipped = 0;
+    for (int i = first; i < first + rows; i++) {
+        int32_t offset = READ32(table[0]);
+        int shift = (int)READ32(table[1]), runs = (int)READ32(table[2]);
+        int64_t sum = 0;
+        table += 3;
+        if (runs == 0 && offset == 0) {
+            v[i] = 0;
+            continue;
+        }
+        for (; runs > 0; runs--) {
+            int length = (int)READ32(table[1]);
+            sum = dot(sum, table + 2, &v[(int)READ32(table[0])], length);
+            table += 2 + length;
+        }
+        int32_t value = (int32_t)(sum >> 32) + offset, limit = FULL >> shift;
+        int32_t narrow = clip(value, -limit, limit - 1);
+        clipped |= narrow != value;
+        v[i] = shift_up(narrow, shift);
+    }
+    return clipped;
+}
+
+#define UNROLLED

@@ -1,0 +1,120 @@
+"""What the default recipe adds to the paper's loss, and the multipliers that training adjusts."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from tinydpc import models
+from tinydpc.arrays import Array, Scale, Tensor, total
+from tinydpc.control import plants, recipe, scenarios
+from tinydpc.control.region import Region
+from tinydpc.control.scenarios import Scenario, Trajectory
+
+
+@dataclass
+class Emphasis:
+    """Multipliers on parts of the loss, so that users need state only the criteria."""
+
+    limits: Array  # (nx, 1): on each state's penalty
+    margins: Array  # on the plants that are there for margin
+    settling: Array  # on the error and the input's moves, where the loop should be at rest
+    aim: float = recipe.BROKEN  # the share of the broken runs that verification allows
+
+    @staticmethod
+    def none(states: int) -> "Emphasis":
+        return Emphasis(np.ones((states, 1)), np.ones(()), np.ones(()))
+
+    def follow(self, model: models.Model, x: Array, case: Scenario) -> None:
+        """Raise a state's multiplier while too many runs break its limits, and else lower it.
+
+        A run is a rollout from a reset and the later ones, as in verification.
+        """
+        if model.problem.loss.knee and case.judged is not None:
+            broken = ((x < case.low) | (x > case.high)).any(axis=0) & (case.counts == 1)
+            reset = case.start.reset
+            starts, later = (max(int(np.sum(case.judged & each)), 1) for each in (reset, ~reset))
+            share = np.where(reset, 1 / starts, (recipe.BUSY - 1) / later)
+            allowed = self.aim * max(1 - model.problem.verify.limits_kept, 1e-3)
+            error = np.minimum(broken @ share[:, None] / allowed - 1, recipe.PENALTY_JUMP)
+            self.limits = np.clip(
+                self.limits * np.exp(recipe.PENALTY_RATE * error), *recipe.PENALTY_RANGE
+            )
+
+    def stress(self, missed: Collection[str]) -> None:
+        """Answer the checks of a verdict that were missed."""
+        if "limits kept" in missed:
+            self.aim /= recipe.STRESS
+            self.limits *= recipe.STRESS
+        if {"gain margin", "delay margin", "poles", "heavy load", "settling"} & set(missed):
+            self.margins *= recipe.STRESS
+        if {"steady offset", "poles", "settling"} & set(missed):
+            self.settling *= recipe.STRESS
+
+
+def cost(
+    model: models.Model, region: Region, run: Trajectory, case: Scenario, more: Emphasis
+) -> Tensor:
+    """The terms that the paper lacks, for a sample of each rollout, (batch,)."""
+    problem, q = model.problem, model.problem.loss
+    _, y_unit, u_unit = scenarios.units(model, region)
+    q_r = np.array([[y.weight * bool(y.setpoints)] for y in problem.outputs.values()])
+    held = 0.0 if case.held is None else case.held
+    error, du = (run.y - case.r) / y_unit, run.du / u_unit
+    e = error * (1 - held)
+    short = np.sign(np.sum(held * error, axis=0)) * e  # positive on the side where it was held
+    at_rest = more.settling * _either(case, 1.0, recipe.FOR_MARGIN * more.margins)
+    stage = (
+        total(q.absolute * q_r, np.abs(e)) * (recipe.MOVING + at_rest * case.steady)  # offset
+        + total(q.settling, du**2) * (at_rest * case.quiet)  # chatter
+        + total(q.release * q_r * (case.held is not None), np.maximum(-short, recipe.SHORT * short))
+        + own_cost(model, run, case) * _either(case, 1 / _own_scale(model, region), 0.0)
+    )
+    return cast(Tensor, np.mean(np.broadcast_to(stage, case.r.shape[::2]), axis=0))
+
+
+def _either(case: Scenario, usual: Scale, for_margin: Scale) -> Scale:
+    return usual if case.judged is None else np.where(case.judged, usual, for_margin)
+
+
+def own_cost(model: models.Model, run: Trajectory, case: Scenario) -> Tensor:
+    """The plant file's cost(x, u, r, p), (time, batch), if it has one."""
+    if not model.cost:
+        return np.zeros(())
+    ps = (plants.values(model, case.plants, case.loads[k]) for k in range(case.r.shape[0]))
+    return np.concatenate([model.cost(run.x[k], run.u[k], case.r[k], p) for k, p in enumerate(ps)])
+
+
+def _own_scale(model: models.Model, region: Region) -> float:
+    """If nothing is tracked, the user's cost has no scale to share, so it counts in its own."""
+    if model.problem.regulated or not (model.cost and model.problem.loss.scaled):
+        return 1.0
+    usual = model.cost(region.steady_x, region.steady_u, region.steady_y, model.parameters)
+    return float(np.abs(usual).mean() / recipe.OWN_COST) or 1.0
+
+
+def balance(
+    model: models.Model,
+    paper: Tensor,
+    added: Tensor,
+    penalties: Tensor,
+    case: Scenario,
+    more: Emphasis,
+) -> Tensor:
+    """Each rollout's part in the loss, (batch,), from its two costs and its states' penalties.
+
+    Above a knee a cost counts logarithmically, so that a few hard rollouts do not drown the rest.
+    The penalties have a knee of their own, or they would be muted in just the runs that need them.
+    """
+    knee = model.problem.loss.knee
+    if not knee:
+        return cast(Tensor, paper + added + np.sum(penalties, axis=0))
+    weight = 1.0 if case.held is None else np.where(case.held[0][0], recipe.FOR_HOLDS, 1.0)
+    cost = _either(case, 1.0, recipe.PACE) * paper + added
+    limits = np.sum(more.limits * _compress(case.counts * penalties, recipe.LIMIT_KNEE), axis=0)
+    return cast(Tensor, weight * _compress(cost, knee) + limits)
+
+
+def _compress(cost: Tensor, knee: float) -> Tensor:
+    return cast(Tensor, knee * np.log1p(np.maximum(cost, 0) / knee) + np.minimum(cost, 0))
