@@ -36,12 +36,12 @@ COMMON = $(if $(call given,PROBLEM),$(call quote,$(call given,PROBLEM))) --out=$
 stages = $(call named,identify model train verify export flash experiment compare serve)
 used = PYTHON VENV OUT $(if $(stages),PROBLEM DATA VALIDATE ROWS PORT SEED) \
 	$(if $(call named,experiment),REFERENCE) $(if $(call named,paper%),DATA VALIDATE) \
-	$(if $(call named,setup compiler),PROBLEM PORT)
+	$(if $(call named,plants),SEED) $(if $(call named,setup compiler),PROBLEM PORT)
 $(foreach name,$(filter-out $(used) .%,$(.VARIABLES)),\
 	$(if $(findstring command line,$(origin $(name))),$(warning $(name) is not used by $(goals))))
 
 .PHONY: run identify model train verify export flash experiment compare serve setup compiler \
-	test lint paper bench clean
+	test lint paper plants bench clean
 
 run: identify train flash experiment
 
@@ -107,6 +107,10 @@ paper-ude: paper-ode
 	@$(PAPER) ude
 paper-ode: setup
 	@$(PAPER) ode $(LOGS)
+
+# Five simulated plants, each from logs to C, beside a PID or an LQI.
+plants: $(READY)
+	@$(VENV)/bin/python -m benchmarks.plants $(call quote,$(OUT)/plants) $(call option,seed,SEED)
 
 # The peers are large, so they get an environment of their own.
 .venv-bench/ready: pyproject.toml

@@ -1,105 +1,200 @@
-"""Wall time and peak memory of each stage through make, the CLI and Python, at two sizes."""
+"""Time each stage through make, the CLI and Python, at its usual size and at ten times it.
 
+Prints a Markdown table. What the commands print is in OUT/stages.txt.
+"""
+
+import argparse
 import shutil
-import subprocess
 import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tinydpc import ROOT, models, problem, run_experiment
+from benchmarks.measuring import CLI, CommandFailed, Cost, markdown, timed
+from benchmarks.plants import heater
+from benchmarks.plants.loop import write_log
+from tinydpc import ROOT, artifacts
 
-CLI = [sys.executable, "-m", "tinydpc"]
-SHORT = "[train]\nsteps = 100\n"  # a step costs the same however many follow
-# The stage, and the problem file's changes at the usual size and at ten times it.
+INTERFACES = ("make", "cli", "python")
+STEPS = 6  # a step costs the same however many follow
+AERO, HEATER = (
+    f"base = '{ROOT / 'examples' / name / 'problem.toml'}'\n" for name in ("aeropendulum", "heater")
+)
+NO_EQUATIONS = """period = 1
+inputs.valve = { limits = [0, 100], slew = 2 }
+outputs.temperature = { setpoints = [40, 70] }
+"""
+DELAYED = HEATER + "inputs.valve.dead_time = {{ value = {}, fixed = true }}\n"
+# A brief training cannot meet the usual criteria. It would be followed by further rounds, in a
+# number that differs from case to case, and make would not export it. Every check still runs.
+LENIENT = "verify.limits_kept = 0\nverify.offset = 10\nverify.gain_margin = 0.75\n"
+
+
+@dataclass(frozen=True)
+class Size:
+    """Lines of a problem file, apart by the first stage that depends on them."""
+
+    label: str
+    plant: str = AERO
+    training: str = ""
+    later: str = ""
+    samples: int = 0  # in each of two logs of the simulated heater, for `identify`
+
+
+@dataclass(frozen=True)
+class Case:
+    stage: str
+    sizes: list[Size]  # the usual one, and ten times it
+    port: str = ""
+
+
+def _logs(plant: str) -> list[Size]:
+    return [Size(f"two logs of {n:,} samples", plant, samples=n) for n in (3000, 30_000)]
+
+
+def _training(key: str, *values: object) -> list[Size]:
+    return [Size(f"{key} = {value}", training=f"{key} = {value}\n") for value in values]
+
+
+def _later(key: str, *values: object) -> list[Size]:
+    return [Size(f"{key} = {value}", later=f"{key} = {value}\n") for value in values]
+
+
+DEAD_TIMES = [Size(f"{n} samples of dead time", DELAYED.format(n)) for n in (20, 200)]
+WEIGHTS = _training("controller.hidden", [20, 12], [80, 58])
+HOLDS = _later("experiment.hold", 5, 50)
 CASES = {
-    "log length": ("identify", "", ""),
-    "horizon": ("train", SHORT + "horizon = 60", SHORT + "horizon = 600"),
-    "batch": ("train", SHORT + "batch = 96", SHORT + "batch = 960"),
-    "weights": ("train", SHORT, SHORT + "[controller]\nhidden = [80, 70]"),
-    "weights, verify": ("verify", SHORT, SHORT + "[controller]\nhidden = [80, 70]"),
-    "weights, export": ("export", SHORT, SHORT + "[controller]\nhidden = [80, 70]"),
-    "weights, flash": ("flash", SHORT, SHORT + "[controller]\nhidden = [80, 70]"),
-    "experiment length": ("experiment", SHORT, SHORT + "[experiment]\nhold = 50"),
+    "identify-length": Case("identify", _logs(HEATER)),
+    "identify-no-equations": Case("identify", _logs(NO_EQUATIONS)),
+    "train-dead-time": Case("train", DEAD_TIMES),
+    "train-batch": Case("train", _training("train.batch", 256, 2560)),
+    "train-horizon": Case("train", _training("train.horizon", 60, 600)),
+    "train-weights": Case("train", WEIGHTS),
+    "verify-runs": Case("verify", _later("verify.runs", 2000, 20_000)),
+    "verify-dead-time": Case("verify", DEAD_TIMES),
+    "export-weights": Case("export", WEIGHTS),
+    "export-dead-time": Case("export", DEAD_TIMES),
+    "experiment-sim": Case("experiment", HOLDS, "sim"),
+    "experiment-emulator": Case("experiment", HOLDS, "emulator"),
 }
-OUTPUTS = {"identify": "model.json", "train": "policy.json", "verify": "verification.json"}
-# A child's peak memory starts from its parent's, so a small process must stand in between.
-METER = """
-import resource, subprocess, sys, time
-began = time.perf_counter()
-status = subprocess.call(sys.argv[1:])
-print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-sys.exit(status)
+FEW_RUNS = "verify.runs = 10\n"  # wherever verification is not what is being timed
+# As with the CLI, a failed verdict ends in its message.
+PYTHON = """import sys
+from tinydpc import commands, errors
+try:
+    commands.{stage}({file!r}, **{options!r})
+except errors.JobError as error:
+    sys.exit(str(error))
 """
 
 
-def timed(command: list[Any]) -> dict[str, float]:
-    """A brief training may fail its verdict, which takes no less time, so that is not an error."""
-    meter = [sys.executable, "-c", METER, *command]
-    done = subprocess.run(meter, capture_output=True, text=True, cwd=ROOT)
-    if done.returncode and "verification failed" not in done.stderr:
-        raise RuntimeError(f"{command}: {done.stderr}")
-    seconds, kilobytes = map(float, done.stdout.split()[-2:])
-    return {"seconds": round(seconds, 2), "megabytes": round(kilobytes / 1024)}
+def command(interface: str, stage: str, file: Path, options: dict[str, str]) -> list[str | Path]:
+    if interface == "make":
+        return ["make", stage, f"PROBLEM={file}", *(f"{k.upper()}={v}" for k, v in options.items())]
+    if interface == "cli":
+        return [*CLI, stage, file, *(f"--{key}={value}" for key, value in options.items())]
+    return [sys.executable, "-c", PYTHON.format(stage=stage, file=str(file), options=options)]
 
 
-def _log(path: Path, samples: int) -> Path:
-    path.with_suffix(".toml").write_text(
-        f"base = '{problem.DEFAULT}'\n[identify]\nsamples = {samples}"
-    )
-    rig = models.virtual_rig(problem.load(path.with_suffix(".toml")))
-    run = run_experiment.excite(rig, samples)
-    np.savetxt(path, np.hstack([run.y, run.u]), "%.5f", ",", header="y,u", comments="")
-    return path
+class Bench:
+    """Runs each command on its own copy of what it needs, so that none finds its work done."""
+
+    def __init__(self, scratch: Path, transcript: Path, steps: int) -> None:
+        self.scratch, self.transcript, self.steps = scratch, transcript, steps
+        self.done: dict[tuple[str, str], Path] = {}  # by stage and settings, an OUT to start from
+
+    def run(self, stage: str, size: Size, interface: str, port: str = "") -> Cost:
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        file, out = folder / "problem.toml", folder / "out"
+        runs = "" if stage == "verify" else FEW_RUNS
+        brief = f"train.steps = {self.steps}\n{LENIENT}{runs}"
+        file.write_text(size.plant + size.training + size.later + brief)
+        options = {"out": str(out)} | ({"port": port} if port else {})
+        for seed, use in enumerate(("data", "validate") if size.samples else ()):
+            log = heater.record(np.random.default_rng(seed), size.samples)
+            options[use] = str(write_log(folder / f"{use}.csv", log))
+        if stage != "identify":
+            shutil.copytree(self.after("identify" if stage == "train" else "train", size), out)
+        if stage == "verify":
+            (out / "verification.json").unlink()
+        cost = timed(command(interface, stage, file, options), self.transcript)
+        if not size.samples:
+            self.done[self._key(stage, size)] = out
+        return cost
+
+    def after(self, stage: str, size: Size) -> Path:
+        """An OUT in which `identify` or `train` has run, for this case or for an earlier one."""
+        if (key := self._key(stage, size)) not in self.done:
+            self.run(stage, size, "cli", "sim" if stage == "identify" else "")
+        return self.done[key]
+
+    @staticmethod
+    def _key(stage: str, size: Size) -> tuple[str, str]:
+        return stage, size.plant + ("" if stage == "identify" else size.training)
+
+    def measure(self, case: Case, size: Size, interfaces: Iterable[str]) -> dict[str, Any]:
+        costs = {name: asdict(self.run(case.stage, size, name, case.port)) for name in interfaces}
+        label = size.label
+        if case.stage == "train":  # further rounds add to the steps that were asked for
+            history = artifacts.load(self.after("train", size) / "policy.json")["history"]
+            label += f", {history[-1][0]} steps"
+        return {"size": label, "costs": costs}
 
 
-def _case(
-    folder: Path, stage: str, changes: str, log: Path, validation: Path, model: Path
+def measure(
+    folder: Path,
+    cases: Iterable[str] = CASES,
+    interfaces: Sequence[str] = INTERFACES,
+    steps: int = STEPS,
 ) -> dict[str, Any]:
-    file, out = folder / "problem.toml", folder / "out"
-    shutil.rmtree(folder, ignore_errors=True)
-    out.mkdir(parents=True)
-    file.write_text(f"base = '{problem.DEFAULT}'\n{changes}\n")
-    shutil.copy(model, out)
-    if stage not in ("identify", "train"):
-        timed([*CLI, "train", file, "--out", out])
-    logs = {"data": str(log), "validate": str(validation)} if stage == "identify" else {}
-    call = f"commands.{stage}({str(file)!r}, out={str(out)!r}, **{logs})"
-    variables = [f"{key.upper()}={value}" for key, value in logs.items()]
-    interfaces: dict[str, list[Any]] = {
-        "make": ["make", stage, f"PROBLEM={file}", f"OUT={out}", *variables],
-        "cli": [*CLI, stage, file, "--out", out, *(f"--{k}={v}" for k, v in logs.items())],
-        "python": [sys.executable, "-c", f"from tinydpc import commands; {call}"],
-    }
-    times = {}
-    for name, command in interfaces.items():
-        (out / OUTPUTS.get(stage, "run.csv")).unlink(missing_ok=True)
-        if stage == "train":
-            (out / "verification.json").unlink(missing_ok=True)
-        if stage == "flash":
-            shutil.rmtree(out / "firmware", ignore_errors=True)
-        times[name] = timed(command)
-    return times
+    """For each case, the costs at its two sizes. The controllers are of no use, and are deleted."""
+    transcript, results = folder / "stages.txt", {}
+    transcript.write_text("")
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        bench = Bench(Path(scratch).resolve(), transcript, steps)
+        for name in cases:
+            print(f"Timing {name}", file=sys.stderr)
+            results[name] = [bench.measure(CASES[name], s, interfaces) for s in CASES[name].sizes]
+    print(
+        f"Seconds are through {' / '.join(interfaces)}, each in a new process, and MB is the "
+        "highest peak. The ratio is of CPU time. Training is cut short and verified on 10 runs, "
+        f"so its fixed costs weigh more than in a full one.\n\n{table(results)}"
+    )
+    return {"stages": results}
 
 
-def measure(folder: Path) -> dict[str, Any]:
-    folder = folder.resolve()
-    shutil.rmtree(folder / "default", ignore_errors=True)
-    results: dict[str, Any] = {
-        "help": timed([*CLI, "--help"]),
-        "default_run": timed([*CLI, "run", "--out", folder / "default"]),
-        "default_experiment": timed([*CLI, "experiment", "--out", folder / "default"]),
-    }
-    sizes = [[_log(folder / f"log{n + i}.csv", n + i) for i in (0, 1)] for n in (5000, 50_000)]
-    model = folder / "default" / "model.json"
-    results["stages"] = {
-        name: {
-            size: _case(folder / "case", stage, change, log, validation, model)
-            for size, change, (log, validation) in zip(
-                ("usual", "tenfold"), changes, sizes, strict=True
-            )
-        }
-        for name, (stage, *changes) in CASES.items()
-    }
-    return results
+def table(results: dict[str, Any]) -> str:
+    rows = []
+    for name, sizes in results.items():
+        row, cpu = [name], []
+        for size in sizes:
+            costs = size["costs"].values()
+            seconds = " / ".join(f"{cost['seconds']:.1f}" for cost in costs)
+            row += [size["size"], seconds, f"{max(cost['megabytes'] for cost in costs):.0f}"]
+            cpu.append(sum(cost["cpu_seconds"] for cost in costs))
+        rows.append([*row, f"{cpu[1] / cpu[0]:.1f}"])
+    return markdown(["Case", "Usual", "s", "MB", "Tenfold", "s", "MB", "Ratio"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.stages", description=__doc__)
+    parser.add_argument("out", type=Path, metavar="OUT")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
+    parser.add_argument("--through", choices=INTERFACES, action="append", help="default: all")
+    parser.add_argument("--steps", type=int, default=STEPS, help=f"of training (default: {STEPS})")
+    args = parser.parse_intermixed_args()
+    for name in set(args.cases) - set(CASES):
+        parser.error(f"there is no case {name}; choose from {', '.join(CASES)}")
+    args.out.mkdir(parents=True, exist_ok=True)
+    try:
+        measure(args.out, args.cases or CASES, args.through or INTERFACES, args.steps)
+    except CommandFailed as error:
+        parser.exit(1, f"{error}\n")
+
+
+if __name__ == "__main__":
+    main()
