@@ -20,6 +20,7 @@ from typing import Any, cast
 import numpy as np
 
 from benchmarks import empc, targets
+from benchmarks.measuring import markdown
 from tinydpc import (
     ROOT,
     artifacts,
@@ -60,6 +61,15 @@ LABELS = {"linear": "dpc-linear", "ode": "dpc-ode", "ude": "dpc-ude"}
 COLUMNS = ["controller", "horizon", "rmse", "violations", "flash_bytes", "cycles"]
 GENTLE = 1.0  # volts; on the virtual rig, the firmware's check before a run ends below this
 EMPC_SECONDS = 120
+NO_LOGS = (
+    "No real log was given, so the paper's models were fitted to a simulation of its own Table 1. "
+    "Such a fit only gives Table 1 back, so the tables of parameters and of fits are left out. "
+    "For those, give logs of an AeroShield: make paper DATA=... VALIDATE=..."
+)
+EMULATED = (
+    "The paper's figures are from a physical rig, on its own reference. Ours are from the emulated "
+    "Due against simulated plants, on our own steps, and the cycles are modelled."
+)
 
 
 def load(name: str) -> Problem:
@@ -176,20 +186,13 @@ def report(out: Path) -> None:
         plots.runs(out / f"figure{number}.png", title, load(names[1]), runs)
 
 
-def _markdown(header: list[str], rows: list[list[Any]]) -> str:
-    lines = [
-        header,
-        ["---"] * len(header),
-        *[["" if cell is None else cell for cell in row] for row in rows],
-    ]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
-
-
 def _table_1(out: Path) -> list[str]:
     def identifiable(g: float, c: float, l: float, m: float, K: float) -> list[str]:  # noqa: E741
         return [f"{value:.4g}" for value in (l, K / m, c / m)]
 
     fitted = {name: artifacts.load(out / name / "model.json") for name in PUBLISHED_FITS}
+    if fitted["ode"]["simulated"]:
+        return [NO_LOGS]
     theirs = identifiable(**{name: entry.value for name, entry in load("ode").parameters.items()})
     values = zip(
         ["l, m", "K / m", "c / m"], theirs, identifiable(**fitted["ode"]["parameters"]), strict=True
@@ -198,8 +201,8 @@ def _table_1(out: Path) -> list[str]:
         [name, PUBLISHED_FITS[name], f"{fitted[name]['validation_fit'][0]:.1f}"] for name in fitted
     ]
     return [
-        _markdown(["Identifiable from Table 1", "Paper", "Ours"], [list(row) for row in values]),
-        _markdown(["Validation fit, %", "Paper, on its log", "Ours"], fits),
+        markdown(["Identifiable from Table 1", "Paper", "Ours"], [list(row) for row in values]),
+        markdown(["Validation fit, %", "Paper, on its log", "Ours"], fits),
     ]
 
 
@@ -224,13 +227,15 @@ def _table_2(out: Path, rows: dict[str, Any]) -> list[str]:
     big = json.loads((out / "empc-12" / "row.json").read_text())
     ending = "is complete" if big["complete"] else f"was stopped after {EMPC_SECONDS} s"
     return [
-        _markdown(header, table),
+        EMULATED,
+        markdown(header, table),
         f"Explicit MPC at N = 12 {ending}: {big['size']}, {big['table_bytes']:,} B of tables.",
     ]
 
 
 def _figure_2(out: Path) -> None:
-    sources, simulated = artifacts.load(out / "ode" / "model.json")["logs"], {}
+    ode = artifacts.load(out / "ode" / "model.json")
+    sources, simulated = ode["logs"], {}
     log = logs.read_log(Path(sources["validate"] or sources["data"][-1]), ["y", "u"], 0.01)
     record = records.Record("", *np.hsplit(log.values, 2))
     for name in PUBLISHED_FITS:
@@ -240,7 +245,8 @@ def _figure_2(out: Path) -> None:
         model = models.build(load(name), fitted["parameters"])
         score = sysid.score(models.for_control(model), [record])
         simulated[f"{name}, {score.fit[0]:.1f} %"] = score.simulated
-    title = "Figure 2: the models against the log"
+    against = "a simulation of the paper's own Table 1" if ode["simulated"] else "the log"
+    title = f"Figure 2: the models against {against}"
     plots.fit(out / "figure2.png", title, load("ode"), score.measured, simulated)
 
 
