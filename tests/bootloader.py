@@ -102,7 +102,7 @@ class Bootloader:
                 byte = self._take(1)
                 if self.program:
                     self.program.write(byte)
-                    if len(self.program.due.chip.uart.incoming) >= 44:  # a command a period
+                    if len(self.program.due.chip.incoming) >= 44:  # a command a period
                         os.write(self._ours, self.program.read(4096))
                 elif self._listening and byte == b"#":
                     command, self._command = self._command, b""

@@ -19,37 +19,50 @@ from tinydpc.aeroshield.protocol import Kind, Phase
 from tinydpc.errors import JobError
 
 SLIPS = {
-    "no clock": ("due.c", " | BIT(ID_TWI0)", "", "Twi is used without its clock"),
+    "no clock": ("due.c", " | BIT(ID_TWI0)", "", "TWI is used without its clock"),
     "UART pins": ("due.c", "PIO_PDR(PIOA) = PINS_UART;", "", "UART's pins are not routed"),
     "bus pins": ("due.c", "PIO_PDR(PIOA) = PIN_SDA | PIN_SCL;", "", "sensor's pins are not routed"),
     "motor pin": ("due.c", "PIO_ABSR(PIOC) |= PIN_MOTOR;", "", "wrong peripheral"),
-    "push-pull": ("due.c", "PIO_MDER(PIOA) = PIN_SDA | PIN_SCL;", "", "not open-drain"),
-    "D7": ("due.c", "PIO_OER(PIOC) = PIN_MOTOR", "PIO_OER(PIOC) = BIT(23)", "D7"),
     "wait states": ("due.c", "1_FMR = EEFC_FMR_FWS(4)", "1_FMR = EEFC_FMR_FWS(3)", "wait states"),
-    "PLL": ("due.c", "wait_for_pmc(PMC_SR_LOCKA);", "", "has settled"),
     "parity": ("due.c", "UART_MR = UART_MR_PAR_NO;", "", "parity"),
     "baud": ("due.c", "UART_DIVISOR 45", "UART_DIVISOR 46", "baud rate"),
     "PWM rate": ("due.c", "PWM_COUNTS 42000", "PWM_COUNTS 21000", "1 kHz"),
-    "late STOP": ("due.c", "i + 2 == count", "i + 1 == count", "angle sensor does not answer"),
     "scaled angle": ("arm.c", "RAW_ANGLE 0x0C", "RAW_ANGLE 0x0E", "outside STATUS and RAW ANGLE"),
     "register": ("sam3x.h", "0x400E0820", "0x400E0828", "known at 0x400e0828"),
     "address": ("sam3x.h", "0x400E0820", "0x500E0820", "unknown address"),
-    "WDRPROC": ("sam3x.h", "WDRSTEN BIT(13)", "WDRSTEN (3u << 13)", "reset the whole chip"),
     "unfed": ("loop.c", "board_feed_watchdog();", "", "watchdog restarted it"),
     "RAM": ("startup.c", "*to++ = 0;", "to++;", "uninitialised RAM"),
 }
+# Slips in keys, modes and order, which it takes strict_chip.py to find.
+FINER_SLIPS = {
+    "push-pull": ("due.c", "PIO_MDER(PIOA) = PIN_SDA | PIN_SCL;", "", "not open-drain"),
+    "D7": ("due.c", "PIO_OER(PIOC) = PIN_MOTOR", "PIO_OER(PIOC) = BIT(23)", "D7"),
+    "PLL": ("due.c", "wait_for_pmc(PMC_SR_LOCKA);", "", "has settled"),
+    "late STOP": ("due.c", "i + 2 == count", "i + 1 == count", "angle sensor does not answer"),
+    "WDRPROC": ("sam3x.h", "WDRSTEN BIT(13)", "WDRSTEN (3u << 13)", "reset the whole chip"),
+    "DMA": ("due.c", "UART_TPR = (uintptr_t)outbox", "UART_TPR = 0x80000", "outside RAM"),
+}
 
 
-@pytest.mark.parametrize("slip", SLIPS)
+@pytest.mark.parametrize("slip", SLIPS | FINER_SLIPS)
 def test_a_slip_in_the_firmware_fails_the_run(slip, tmp_path, monkeypatch):
-    name, old, new, message = SLIPS[slip]
+    name, old, new, message = (SLIPS | FINER_SLIPS)[slip]
     source = shutil.copytree(toolchain.FIRMWARE, tmp_path / "firmware") / name
     assert source.read_text().count(old) == 1
     source.write_text(source.read_text().replace(old, new))
     monkeypatch.setattr(toolchain, "FIRMWARE", source.parent)
     image = device.build_image(None, tmp_path)
+    port = device.emulate(image, Pendulum()) if slip in SLIPS else Bench(binary=image.read_bytes())
     with pytest.raises(JobError, match=message):
-        device.record(device.emulate(image, Pendulum()), image, np.ones(5), "input")
+        device.record(port, image, np.ones(5), "input")
+
+
+def test_the_plain_chip_runs_exactly_as_the_strict_one():
+    reference, rigs = np.repeat([0.3, 0.1, 0.45], 50), (Pendulum(), Pendulum())
+    ports = device.emulate(board.image(), rigs[0]), Bench(rigs[1])
+    plain, strict = (device.record(port, board.image(), reference, "reference") for port in ports)
+    assert plain.stopped is None and plain.cycles == strict.cycles
+    assert np.array_equal(plain.u, strict.u) and rigs[0].read_at == rigs[1].read_at
 
 
 @pytest.mark.parametrize("binary", [b"\0", b"\xff" * 4096, bytes(600_000)], ids=len)
@@ -68,16 +81,16 @@ def test_cycles_are_estimated_from_the_instruction_count_for_some_steps():
 
 
 def test_a_step_across_the_wrap_of_the_cycle_counter_is_timed_right(monkeypatch):
-    readings, read = [], peripherals.CoreTimers.read
+    readings, read = [], peripherals.Chip.read
 
-    def just_before_the_wrap(timers, name):
+    def just_before_the_wrap(chip, block, name):
         if name != "CYCCNT":
-            return read(timers, name)
-        readings.append(read(timers, name))
+            return read(chip, block, name)
+        readings.append(read(chip, block, name))
         step_began = readings[(len(readings) - 1) // 2 * 2]
         return (readings[-1] - step_began - 5000) % 2**32
 
-    monkeypatch.setattr(peripherals.CoreTimers, "read", just_before_the_wrap)
+    monkeypatch.setattr(peripherals.Chip, "read", just_before_the_wrap)
     cycles = Bench().record(np.full(100, board.TAKE_10_000_INSTRUCTIONS)).cycles
     assert cycles / emulator.CYCLES_PER_INSTRUCTION == pytest.approx(10_100, abs=150)
 

@@ -123,7 +123,7 @@ def test_one_wild_reading_is_left_to_the_controller_and_its_flag_arrives():
 def test_both_banks_of_ram_keep_their_last_master():
     bench = Bench()
     bench.send_for(0.3)
-    assert [bench.due.chip.clocks.reg[name] >> 16 for name in ("SCFG0", "SCFG1")] == [1, 1]
+    assert [bench.due.chip.reg["MATRIX"][name] >> 16 for name in ("SCFG0", "SCFG1")] == [1, 1]
 
 
 def test_the_potentiometer_sets_the_reference_through_the_preview():
@@ -222,13 +222,13 @@ def test_a_step_that_faults_or_overruns_stops_the_motor_in_time(trick, cause, la
 
 
 def test_the_fault_handler_stops_the_motor_without_relying_on_the_reset(monkeypatch):
-    duties, write = [], peripherals.Resets.write
+    duties, write = [], peripherals.Chip.write
 
-    def spy(resets, name, value):
-        duties.extend([resets.shield.duty] * (name == "RSTC_CR"))
-        write(resets, name, value)
+    def spy(chip, block, name, value):
+        duties.extend([chip.shield.duty] * ((block, name) == ("RSTC", "CR")))
+        write(chip, block, name, value)
 
-    monkeypatch.setattr(peripherals.Resets, "write", spy)
+    monkeypatch.setattr(peripherals.Chip, "write", spy)
     Bench().record([0.4] * 20 + [board.TRAP] + [0.4] * 20)
     assert duties == [0]
 

@@ -13,12 +13,13 @@ import pytest
 
 from tinydpc import device
 from tinydpc.aeroshield import protocol
-from tinydpc.aeroshield.peripherals import Shield
 
 if not device.can_emulate():
     pytest.skip("arm-none-eabi-gcc or unicorn is not installed", allow_module_level=True)
 
-from tinydpc.aeroshield.emulator import Due, EmulatedPort  # noqa: E402
+from strict_chip import FaultyShield, StrictDue  # noqa: E402
+
+from tinydpc.aeroshield.emulator import EmulatedPort  # noqa: E402
 
 CONTROLLER = Path(__file__).parent / "board" / "controller"
 HASH = 0x1234ABCD
@@ -78,8 +79,8 @@ class Bench(EmulatedPort):
 
     def __init__(self, rig=None, binary=None, **options):
         self.rig = rig or Pendulum()
-        self.shield = Shield(self.rig)
-        super().__init__(Due(binary or image().read_bytes(), self.shield, **options))
+        self.shield = FaultyShield(self.rig)
+        super().__init__(StrictDue(binary or image().read_bytes(), self.shield, **options))
         self.to_board = self.to_host = lambda data: data
         self.at_sample, self.injected_at = {}, None
         self._give_up = math.inf

@@ -45,12 +45,13 @@ class Due:
     the run. That check is slow; afterwards such a byte merely holds garbage.
     """
 
+    CHIP = Chip
+
     def __init__(self, image: bytes, shield: Shield, watch_ram: float = 0.3) -> None:
         require(8 <= len(image) <= FLASH_SIZE, "the image is empty or larger than the flash")
         self.shield = shield
         self.now = 0.0
         self.timing = False
-        self.skips_polls = True
         self.cpu = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB)
         self.cpu.ctl_set_cpu_model(arm_const.UC_CPU_ARM_CORTEX_M3)
         self.cpu.mem_map(FLASH, FLASH_SIZE, unicorn.UC_PROT_READ | unicorn.UC_PROT_EXEC)
@@ -67,7 +68,7 @@ class Due:
 
     def reset(self, reset_type: int, hold: float = 0.0) -> None:
         """Reset the whole chip, and start it `hold` seconds from now."""
-        self.chip = Chip(self, self.shield, reset_type)
+        self.chip = self.CHIP(self, reset_type)
         self.cpu.mem_write(RAM, b"\xa5" * RAM_SIZE)
         self._written = bytearray(RAM_SIZE)
         stack, self._pc = struct.unpack("<II", self.cpu.mem_read(FLASH, 8))
@@ -79,16 +80,16 @@ class Due:
         """Let this much time pass, or a little more if the firmware is busy at its end."""
         end = self.now + seconds
         while self.now < end and not self._failure:
-            resets = self.chip.resets
-            if resets.reg["RSTC_CR"] or self.now >= resets.due():
-                self.reset(RESET_SOFTWARE if resets.reg["RSTC_CR"] else RESET_WATCHDOG)
+            asked, due = self.chip.reg["RSTC"]["CR"], self.chip.watchdog_due()
+            if asked or self.now >= due:
+                self.reset(RESET_SOFTWARE if asked else RESET_WATCHDOG)
             elif self.now < self._asleep_until:
-                self.now = min(self._asleep_until, resets.due(), end)
+                self.now = min(self._asleep_until, due, end)
             else:
                 self._execute()
         if self._failure:
             raise self._failure
-        self.chip.uart.update()
+        self.chip.move_bytes()
         if self.now > self._watch_until:
             self.cpu.hook_del(self._watch)
             self._watch_until = math.inf
@@ -102,13 +103,13 @@ class Due:
                 place = self.cpu.reg_read(arm_const.UC_ARM_REG_PC)
                 self._fail(rejection(f"the code at {place:#x} uses an unknown address"))
             # Address 0, where VTOR points after a reset, mirrors the flash.
-            table = self.chip.timers.reg["VTOR"] or FLASH
+            table = self.chip.reg["SCB"]["VTOR"] or FLASH
             (self._pc,) = struct.unpack("<I", self.cpu.mem_read(table + 4 * HARD_FAULT, 4))
             self.now += 12 / MCK  # entering an exception
             return
         self._pc = self.cpu.reg_read(arm_const.UC_ARM_REG_PC)
         if self.now >= self._asleep_until:
-            self.now += count * CYCLES_PER_INSTRUCTION / self.chip.clocks.mck
+            self.now += count * CYCLES_PER_INSTRUCTION / self.chip.mck
         else:
             self._periods += 1
             self.timing = self._periods % TIMED_EVERY == 0
@@ -116,14 +117,6 @@ class Due:
     def sleep_until(self, time: float) -> None:
         self._asleep_until = time
         self.cpu.emu_stop()
-
-    def load(self, address: int, count: int) -> bytes:
-        require(RAM <= address <= RAM + RAM_SIZE - count, "DMA reads outside RAM")
-        return bytes(self.cpu.mem_read(address, count))
-
-    def store(self, address: int, data: bytes) -> None:
-        require(RAM <= address <= RAM + RAM_SIZE - len(data), "DMA writes outside RAM")
-        self.cpu.mem_write(address, data)
 
     def _fail(self, error: Exception) -> None:
         """Keep an exception for `run` to raise, since it cannot pass through Unicorn."""
@@ -135,8 +128,8 @@ class Due:
         try:
             block, name = self.chip.find(rest[-1] + offset, size)
             if len(rest) == 1:
-                return block.read(name)
-            block.write(name, rest[0])
+                return self.chip.read(block, name)
+            self.chip.write(block, name, rest[0])
         except Exception as error:
             self._fail(error)
         return 0
@@ -161,12 +154,12 @@ class EmulatedPort(serial.SerialBase):
         due.reset(RESET_PIN, hold=RESET_ON_OPEN)
 
     def write(self, data: Any) -> int:
-        self.due.chip.uart.incoming += data
+        self.due.chip.incoming += data
         return len(data)
 
     def read(self, size: int = 1) -> bytes:
         self.due.run(PERIOD)
-        waiting = self.due.chip.uart.outgoing
+        waiting = self.due.chip.outgoing
         data = bytes(waiting[:size])
         del waiting[:size]
         return data
