@@ -154,6 +154,14 @@ def test_a_damaged_or_newer_file_is_named(pendulum, capsys, name, damage):
     assert name in capsys.readouterr().err
 
 
+def test_the_help_and_the_manual_list_every_example(capsys):
+    with pytest.raises(SystemExit):
+        main(["init", "--help"])
+    said, manual = capsys.readouterr().out, (ROOT / "docs/commands.md").read_text()
+    for name in {path.name for path in ROOT.glob("examples/*")} - {"paper", "uno"}:
+        assert name in said and f"`{name}`" in manual
+
+
 def test_init_never_overwrites(tmp_path):
     (tmp_path / "plant.py").write_text("mine")
     assert main(["init", str(tmp_path)]) == 2

@@ -168,6 +168,11 @@ def test_time_with_no_unit_is_taken_for_milliseconds_aloud(write):
     assert "milliseconds" in log.notes[0]
 
 
+def test_seconds_need_a_note_only_if_they_do_not_agree_with_the_period():
+    assert timed(np.arange(50) * PERIOD, "time").notes == ()
+    assert "read in seconds" in timed(np.arange(50) * 3 * PERIOD, "time").notes[0]
+
+
 def test_the_time_column_can_be_ignored(write):
     assert len(read(write("t,y,u\n5,1,2\n3,3,4\n"), time="none").values) == 2
 
@@ -319,6 +324,7 @@ def test_a_run_is_a_log_with_gaps_and_also_a_reference(write):
         ("y,u\n" + "1,2\n" * 9 + "(1),2\n" * 4, {}, "line 11 .* 4 of 13 lines"),
         ("y,u\n1,2\n3,4\n", {"y": "2"}, "column of its own"),
         ("y,u\n1,2\n3,4\n", {"y": "y * pi"}, "FACTOR"),
+        ("y,u\n1,2\n3,4\n", {"y": "y / 60"}, "FACTOR"),
         ("y,u\n1,2\n3,4\n", {"z": "1"}, '"z" is not a signal'),
         ("y,u\n1,2\n", {}, "fewer than two"),
         ("", {}, "no table of numbers"),

@@ -198,6 +198,56 @@ def test_a_replaced_policy_can_be_restored_with_its_verdict(verified):
     assert artifacts.load(verified / "history/0002/policy.json")["seed"] == 1
 
 
+def test_a_policy_goes_into_the_history_with_its_own_model(verified):
+    commands.identify(port="sim")
+    commands.restore(verified / "history/0001")
+    commands.train(seed=1)  # a new policy, for a model that the history has already
+    commands.export()
+    wanted = contents(verified / "c")
+    commands.identify(port="sim")
+    commands.train()
+    commands.restore(max(verified.glob("history/*")))
+    commands.export()
+    assert contents(verified / "c") == wanted
+
+
+def test_ctrl_c_stops_compare_and_its_half_tuned_lqi_is_not_used(verified, monkeypatch):
+    train = dpc.train
+    with monkeypatch.context() as patch:
+        patch.setattr(dpc, "train", lambda *args: replace(train(*args), ended="interrupted"))
+        assert main(["compare"]) == 1
+    monkeypatch.setattr(commands.plots, "runs", lambda *_: None)
+    commands.compare()
+    assert artifacts.load(verified / "lqi/policy.json")["ended"] == "finished"
+    monkeypatch.setattr(dpc, "train", lambda *_: pytest.fail("it was tuned again"))
+    commands.compare()
+
+
+def test_make_clean_leaves_a_project_that_init_wrote_inside_out(project):
+    files.claim(project)
+    commands.init("oven")
+    files.clean(".")
+    assert set(map(str, contents("oven"))) == {"plant.py", "problem.toml"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("train.batch = 8000\ninputs.u.dead_time.fixed = true", "train.batch .* horizon of 962"),
+        ("verify.runs = 100000", "verify.runs is too large"),
+    ],
+)
+def test_what_would_not_fit_in_memory_is_refused_before_training(
+    project, write_problem, monkeypatch, change, message
+):
+    write_problem(change)
+    model = commands.identify(data="log.csv")
+    artifacts.save(project / "build/model.json", model | {"dead_time": {"u": 40.0}})
+    monkeypatch.setattr(dpc, "train", lambda *_: pytest.fail("training began"))
+    with pytest.raises(InputError, match=message):
+        commands.train()
+
+
 def test_a_failed_controller_never_replaces_good_c_unasked(
     verified, verdict, write_problem, capsys
 ):
@@ -302,6 +352,69 @@ def test_the_hashes_of_format_1_stay_valid(tmp_path, capsys):
     assert policy["trained_from"] == artifacts.trained_from(p, model)
     assert "model.json is up to date" in capsys.readouterr().out
     assert before.items() <= contents(stored).items()
+
+
+@pytest.fixture
+def released(project):
+    """The current folder holds a problem of format 1, with its results in `build`."""
+    stored = Path(__file__).with_name("format1")
+    shutil.copytree(stored, project / "build")
+    shutil.copy(stored / "problem.toml", project / "base.toml")
+    (project / "problem.toml").write_text('base = "base.toml"\n')
+    return project / "build"
+
+
+@pytest.mark.parametrize(
+    ("change", "code"),  # the hashes are those that release 0.1.0 gives
+    [
+        ("train.batch = 96", "6f8afb3dfb4f9da2"),
+        ("train.batch = 256", "f5838cb0ab1a02c5"),
+        ("loss.shape = 0.01", "6f8afb3dfb4f9da2"),
+        ("loss.shape = 0.5", "f754f5509b65471c"),
+        ("robustness.load = 0.02", "6f8afb3dfb4f9da2"),
+        ("loss = { state_limits = 20, margin = 0.01 }", "a27394a6231fddf5"),
+        ("loss = { state_limits = 50, margin = 0.016 }", "9f66b2328c235bc1"),
+        ("controller.hidden = [20, 16]", "66974f2cf9efbc7f"),
+        ("controller.hidden = [20, 12]", "0060cb70aac74232"),
+    ],
+)
+def test_a_problem_of_format_1_may_spell_out_an_old_or_a_new_default(released, change, code):
+    path, toml = released / "policy.json", released.with_name("problem.toml")
+    path.write_text(path.read_text().replace("6f8afb3dfb4f9da2", code))
+    toml.write_text(f"{toml.read_text()}{change}\n")
+    commands.export(unverified=True)
+    toml.write_text(f"{toml.read_text()}train.rate = 0.5\n")
+    with pytest.raises(InputError, match="stale: the problem has changed"):
+        commands.export(unverified=True)
+
+
+def test_train_keeps_a_policy_of_format_1_that_passes(released, verdict, monkeypatch, capsys):
+    before = (released / "policy.json").read_bytes()
+    monkeypatch.setattr(dpc, "train", lambda *_: pytest.fail("it was trained again"))
+    assert main(["train"]) == main(["export"]) == 0
+    assert (released / "policy.json").read_bytes() == before
+    assert capsys.readouterr().out.count("Verification ") == 1
+
+
+@pytest.mark.parametrize("passes", [True, False])
+def test_train_replaces_a_policy_of_format_1_that_fails_by_one_that_passes(
+    released, verdict, monkeypatch, passes
+):
+    before, train, verdict["passed"] = (released / "policy.json").read_bytes(), dpc.train, False
+
+    def briefly(model, seed, _):
+        verdict["passed"] = passes
+        return train(model, seed)
+
+    monkeypatch.setattr(dpc, "train", briefly)
+    assert main(["train"]) == (0 if passes else 1)
+    old, new = (
+        (released / "history/0001", released) if passes else (released, released / "candidate")
+    )
+    assert (old / "policy.json").read_bytes() == before
+    assert "migrated" not in artifacts.load(new / "policy.json")
+    monkeypatch.setattr(dpc, "train", lambda *_: pytest.fail("it was trained once more"))
+    assert main(["train"]) == (0 if passes else 1)
 
 
 def test_an_option_without_effect_is_reported(verified, capsys):

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from tinydpc import ROOT
 from tinydpc.errors import InputError, JobError
 
 
@@ -59,7 +60,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     init = commands.add_parser("init", help="write a problem folder to edit")
     init.add_argument("folder", metavar="DIR")
-    init.add_argument("--example", metavar="NAME", help="aeropendulum, maglev, tanks or tclab")
+    examples = ", ".join(sorted(path.parent.name for path in ROOT.glob("examples/*/problem.toml")))
+    init.add_argument("--example", metavar="NAME", help=f"one of {examples} (default: starter)")
     restore = commands.add_parser("restore", help="put back results from OUT/history")
     restore.add_argument("folder", metavar="DIR")
     restore.add_argument("--out", **OPTIONS["out"])

@@ -4,14 +4,14 @@ They are also the Python API. `problem` is a path, a loaded Problem, or None for
 else the aeropendulum. A stage whose inputs have not changed is not run again.
 """
 
-import contextlib
 import json
+import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -30,13 +30,14 @@ from tinydpc import (
 )
 from tinydpc.aeroshield import board
 from tinydpc.aeroshield.board import VIRTUAL
-from tinydpc.artifacts import Document
-from tinydpc.control.controller import Controller
-from tinydpc.control.region import survey
+from tinydpc.arrays import Array
+from tinydpc.artifacts import Document, policies, sources
+from tinydpc.artifacts.policies import Stored
+from tinydpc.control.region import Region, survey
 from tinydpc.errors import InputError, JobError
 from tinydpc.logs import records, tables
 from tinydpc.logs.runs import Run
-from tinydpc.problem import Problem, load
+from tinydpc.problem import Problem, check_memory, load
 from tinydpc.problem.schema import nearest
 from tinydpc.problem.settings import Identify
 from tinydpc.verify.compare import comparison, rivals
@@ -44,19 +45,7 @@ from tinydpc.verify.verdict import examine, shortfalls
 
 Source = Problem | Path | str | None
 Where = Path | str
-CANDIDATE = "candidate"  # in OUT: a new policy, until it has earned a verified one's place
 RECORDED = ("identification.csv", "validation.csv")
-
-
-class Stored(NamedTuple):
-    """The current results in OUT."""
-
-    fitted: Document
-    plant: models.Model  # as identified; `models.for_control` gives what the controller is for
-    home: Path  # the policy's folder
-    policy: Document
-    controller: Controller
-    verdict: Document  # empty unless it is about this very controller and these criteria
 
 
 def init(folder: Where, example: str = "starter") -> Path:
@@ -64,11 +53,13 @@ def init(folder: Where, example: str = "starter") -> Path:
     known = sorted(path.parent.name for path in ROOT.glob("examples/*/problem.toml"))
     if example not in known:
         raise InputError(f"there is no example {example}; {nearest(example, known)}")
-    folder, source = Path(folder), ROOT / "examples" / example
-    copies = {folder / name: (source / name).read_bytes() for name in ("plant.py", "problem.toml")}
-    for path in filter(Path.exists, copies):
-        raise InputError(f"{path} exists; choose another folder")
-    files.write_together(copies)
+    folder, names = Path(folder), ("plant.py", "problem.toml")
+    for name in names:
+        if (folder / name).exists():
+            raise InputError(f"{folder / name} exists; choose another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:  # they are the user's from now on, so no ledger lists them
+        shutil.copyfile(ROOT / "examples" / example / name, folder / name)
     print(f"Wrote plant.py and problem.toml in {folder}. Next: tinydpc run {folder}")
     return folder / "problem.toml"
 
@@ -97,45 +88,43 @@ def identify(
     data = list(data) if isinstance(data, Sequence) and not isinstance(data, str) else [data]
     given = dict(validate=validate, columns=columns, validate_columns=validate_columns, rows=rows)
     given = {key: value for key, value in given.items() if value is not None}
-    how: Document = {"validate": None, "columns": {}, "validate_columns": {}, "rows": None}
+
     if data:
-        how, recorded = how | given | {"data": data}, {}
+        choice, recorded = sources.OPTIONS | given | {"data": data}, {}
     elif old and recorded.get("port") not in VIRTUAL and (keep or port is None):
-        if not (known := artifacts.find_logs(old["logs"], out)):
+        if not (known := sources.find(old["logs"], out)):
             if given or not current:
                 raise InputError(f"a log of {path} is gone or has changed; give --data or --port")
             print(f"A log of {path} is gone or has changed. The model stays until you give --data.")
             return old
-        print("The model keeps its logs. To replace them, give --data or name a --port.")
-        how = {key: known.get(key) for key in (*how, "data")} | given
+        print("The model keeps its logs, whatever the seed. For others, give --data or a --port.")
+        choice = known | given
     elif given:
         raise InputError("--validate, --columns and --rows need a log to fit: give --data")
     elif keep and current:
-        return old
+        return _up_to_date(path, old)
     else:
         port = board.choose_port(p, port)
         seed = recorded.get("seed", 0) if seed is None else seed
         recorded = {"port": port, "seed": seed, "rig": artifacts.rig_digest(p)}
         if port in VIRTUAL and current and recorded == old["recorded"]:
             return _up_to_date(path, old)
-        *how["data"], how["validate"] = _record(p, out, port, seed, old)
-    every = [log for log in (*how["data"], how["validate"]) if log is not None]
-    sources = how | {"data": list(map(_name, how["data"])), "validate": _name(how["validate"])}
-    sources["hashes"] = list(map(artifacts.log_digest, every))
-    compared = sources.keys() if data else sources.keys() - {"data", "validate"}  # they may move
-    if current and all(old["logs"].get(key) == sources[key] for key in compared):
-        return _up_to_date(path, old)
+        first, second = _record(p, out, port, seed, old)
+        choice = sources.OPTIONS | {"data": [first], "validate": second}
 
+    used = sources.describe(choice, out)
+    moved = {"out"} if data else {"out", "data", "validate"}  # a path counts only if it is given
+    if current and all(old["logs"][key] == used[key] for key in used.keys() - moved):
+        return _up_to_date(path, old)
     if p.plant:
         models.build(p)  # it explains a faulty plant; the hashes are then of what the fit will use
     inputs = {"plant": artifacts.plant_digest(p), "equations": artifacts.equations_digest(p)}
-    result = _fit(p, how, recorded.get("port"), out)
-    for log in (Path(log) for log in every if isinstance(log, Where) and not recorded):
-        if files.is_ours(log) and log.parent.name != files.RECORDINGS:
-            files.keep(log, out)  # the next run replaces it, and a later fit may need it
-    simulated = recorded.get("port") in VIRTUAL or _simulated(sources, old, out)
-    origin = {"logs": sources | {"out": str(out.resolve())}, "recorded": recorded}
-    saved = artifacts.save(path, result.document() | inputs | origin | {"simulated": simulated})
+    result = _fit(p, choice, recorded.get("port"), out)
+    if not recorded:
+        sources.preserve(choice, out)
+    simulated = recorded.get("port") in VIRTUAL or sources.simulated(used, old, out)
+    origin = {"logs": used, "recorded": recorded, "simulated": simulated}
+    saved = artifacts.save(path, result.document() | inputs | origin)
     _plot_fit(result, out / "fit.png")
     return saved
 
@@ -147,41 +136,36 @@ def train(problem: Source = None, *, out: Where = "build", seed: int | None = No
     """
     p, out = _problem(problem), Path(out)
     plant, fitted = artifacts.current_model(p, out)
-    files.claim(out)
-    inputs: Document = {"trained_from": artifacts.trained_from(p, fitted)}
-    old = artifacts.previous((_holder(out, inputs) or out) / "policy.json")
-    inputs |= {"seed": old.get("seed", 0) if seed is None else seed, "ended": "finished"}
-    if home := _holder(out, inputs) or _passes_as_stored(p, out, old, inputs["seed"]):
-        policy = _up_to_date(home / "policy.json", artifacts.load(home / "policy.json"))
+    current = policies.current(p, fitted, out)
+    if seed is None:
+        seed = next(iter(current.values()), artifacts.previous(out / "policy.json")).get("seed", 0)
+    for home, policy in current.items():
+        if (policy["seed"], policy["ended"]) != (seed, "finished"):
+            continue
+        if not policy.get("migrated") or _verdict(policies.read(p, out, home))["passed"]:
+            _up_to_date(home / "policy.json", policy)
+            break
+        print("The stored policy is from an earlier release, and fails today's verification.")
     else:
-        verified = old and artifacts.previous(out / "verification.json").get("passed")
-        home, began = out / CANDIDATE if verified else out, time.monotonic()
-        model = models.for_control(plant)
-        result = dpc.train(model, inputs["seed"], partial(shortfalls, model, inputs["seed"]))
-        policy = _save_policy(inputs | asdict(result), out, home)
-        print(f"Trained in {time.monotonic() - began:.0f} s; test loss {result.test_loss:.4g}")
-        plots.training(home / "training.png", "Loss on simulated rollouts", result.history)
-        if result.ended == "interrupted":
-            raise JobError(f"training was interrupted; its best checkpoint is in {home}")
-        if result.ended == "diverged":
-            print("Training diverged; its best checkpoint was kept. Try a lower train.rate.")
-    _judge(p, out, _stored(p, out, home))
+        model, home = models.for_control(plant), policies.new_home(out)
+        inputs = {"trained_from": artifacts.trained_from(p, fitted), "seed": seed}
+        policy = _train(model, inputs, out, home, partial(shortfalls, model, seed))
+    _judge(policies.read(p, out, home))
     return policy
 
 
 def verify(problem: Source = None, *, out: Where = "build") -> Document:
     """Judge the integer controller and write verification.json. Raises JobError if it fails."""
-    p = _problem(problem)
-    return _judge(p, Path(out), _stored(p, out))
+    return _judge(policies.read(_problem(problem), Path(out)))
 
 
 def export(
     problem: Source = None, *, out: Where = "build", unverified: bool = False
 ) -> codegen.Report:
     """Write the controller as C into OUT/c. It must have passed, unless `unverified` is given."""
-    p = _problem(problem)
-    refusal = "" if unverified else "no C is written without --unverified"
-    return _export(p, _cleared(p, out, refusal=refusal)[0], Path(out))
+    stored = policies.read(_problem(problem), Path(out))
+    _check_passed(stored, "" if unverified else "no C is written without --unverified")
+    return _export(stored, stored.out)
 
 
 def flash(problem: Source = None, *, out: Where = "build", port: str | None = None) -> Path | None:
@@ -189,7 +173,7 @@ def flash(problem: Source = None, *, out: Where = "build", port: str | None = No
     p = _problem(problem)
     port = board.choose_port(p, port)
     stored, folder = _cleared(p, out, port)
-    _export(p, stored, folder)
+    _export(stored, folder)
     if port == "sim":
         print(f"Port {VIRTUAL[port]}: there is nothing to flash.")
         return None
@@ -220,17 +204,7 @@ def experiment(
     if rig and port not in VIRTUAL:
         raise InputError("--rig chooses the plant behind a virtual port, not a real one")
     region = survey(models.for_control(stored.plant))
-    if reference and not knob:
-        tracked = [name for name, y in p.outputs.items() if y.setpoints]
-        r = logs.read_reference(Path(reference), tracked, p.period)
-    else:
-        r = run_experiment.steps(p, region)
-    slack = 1e-6 * np.abs(p.setpoints).max(axis=1)  # a replayed run holds float32 values
-    if np.any(r < p.setpoints[:, 0] - slack) or np.any(r > p.setpoints[:, 1] + slack):
-        raise InputError(
-            f"the reference runs from {r.min():g} to {r.max():g}, outside the trained setpoints "
-            f"{p.setpoints.tolist()}; check its units, or widen `setpoints` and train again"
-        )
+    r = _reference(p, region, None if knob else reference)
     rig, plant = _stand_in(stored, port, rig)
     virtual = run_experiment.make_rig(plant, seed or 0)
     if port == "sim":
@@ -253,10 +227,15 @@ def experiment(
 
 def compare(problem: Source = None, *, out: Where = "build") -> Document:
     """Simulate the controller beside tuned LQIs, which are kept in OUT, and the optimum."""
-    stored, out = _stored(_problem(problem), out), Path(out)
+    stored = policies.read(p := _problem(problem), out := Path(out))
     model, controllers = models.for_control(stored.plant), {"DPC": stored.controller}
+    hashes = artifacts.trained_from(p, stored.fitted)
+    inputs = {"trained_from": hashes, "seed": stored.policy["seed"]}
     for (name, rival), folder in zip(rivals(model).items(), ("lqi", "lqi-fast"), strict=False):
-        controllers[name] = _lqi(rival, stored.policy, out / folder)
+        lqi = artifacts.previous(out / folder / "policy.json")
+        if lqi.get("migrated") or not (inputs | {"ended": "finished"}).items() <= lqi.items():
+            lqi = _train(rival, inputs, out, out / folder)
+        controllers[name] = artifacts.controller_of(lqi)
     result = comparison(model, controllers)
     files.write_atomically(out / "compare.json", json.dumps(result.table, indent=1) + "\n")
     print(result.report)
@@ -311,11 +290,7 @@ def _up_to_date(path: Path, document: Document) -> Document:
     return document
 
 
-def _name(log: tables.Source | None) -> str | None:
-    return str(Path(log).resolve()) if isinstance(log, Where) else None if log is None else "arrays"
-
-
-def _fit(p: Problem, how: Document, port: str | None, out: Path) -> sysid.Identified:
+def _fit(p: Problem, choice: Document, port: str | None, out: Path) -> sysid.Identified:
     """Read the logs and fit. The problem's columns and rows are not for what a `port` recorded."""
 
     def read(log: tables.Source, columns: Mapping[str, str], rows: str = ":") -> records.Record:
@@ -323,15 +298,15 @@ def _fit(p: Problem, how: Document, port: str | None, out: Path) -> sysid.Identi
         got = logs.read_log(log, names, p.period, columns, rows, any_period=True, prefer=prefer)
         for note in got.notes:
             print(note)
-        return records.of(p, str(_name(log)), got.values, got.period)
+        return records.of(p, sources.name(log), got.values, got.period)
 
     usual = Identify() if port else p.identify
-    columns = usual.columns | how["columns"]
-    data = [read(log, columns, how["rows"] or usual.rows) for log in how["data"]]
-    columns |= usual.validate_columns | how["validate_columns"]
-    if how["validate_columns"] and how["validate"] is None:
+    columns = usual.columns | choice["columns"]
+    data = [read(log, columns, choice["rows"] or usual.rows) for log in choice["data"]]
+    columns |= usual.validate_columns | choice["validate_columns"]
+    if choice["validate_columns"] and choice["validate"] is None:
         print("--validate-columns has no effect without --validate.")
-    held_out = None if how["validate"] is None else read(how["validate"], columns)
+    held_out = None if choice["validate"] is None else read(choice["validate"], columns)
     origin = ", ".join(record.name for record in data)
     origin = f"experiments recorded on {VIRTUAL.get(port, port)}" if port else origin
     try:
@@ -350,22 +325,11 @@ def _plot_fit(result: sysid.Identified, path: Path) -> None:
     plots.fit(path, title, p, score.measured, {"model": score.simulated})
 
 
-def _simulated(sources: Document, old: Document, out: Path) -> bool:
-    """Whether a fitted log is a run of ours with no copy in `recordings`, as a real one has."""
-    folders = {out, *(Path(log).parent for log in sources["data"])}
-    written = [entry for folder in folders for entry in files.written(folder)]
-    runs = {code for code, path in written if path.parent.parent.name != files.HISTORY}
-    runs -= {code for code, path in written if path.parent.name == files.RECORDINGS}
-    if old.get("simulated") and (old["recorded"] or old["logs"]["hashes"] == sources["hashes"]):
-        runs.update(old["logs"]["hashes"])
-    return not runs.isdisjoint(sources["hashes"][: len(sources["data"])])
-
-
 def _record(p: Problem, out: Path, port: str, seed: int, old: Document) -> Iterator[Path]:
     """Two experiments, as in the paper: one to fit and one to validate."""
     rig, ours = _virtual_rig(p, port), old["logs"]["hashes"] if old.get("recorded") else []
     for path in (out / name for name in RECORDED):
-        if path.exists() and not files.is_ours(path) and artifacts.log_digest(path) not in ours:
+        if path.exists() and not files.is_ours(path) and sources.digest(path) not in ours:
             raise InputError(
                 f"a recording would replace your {path}; move it, or give it as --data"
             )
@@ -394,104 +358,102 @@ def _save_run(p: Problem, run: Run, path: Path, port: str) -> Path:
     return kept
 
 
-def _holder(out: Path, entries: Document, folders: Sequence[str] = (".", CANDIDATE)) -> Path | None:
-    """The first of OUT's folders whose policy has these entries."""
-    policies = ((out / name, artifacts.previous(out / name / "policy.json")) for name in folders)
-    return next((home for home, policy in policies if entries.items() <= policy.items()), None)
+def _train(
+    model: models.Model, inputs: Document, out: Path, home: Path, aims: dpc.Shortfalls | None = None
+) -> Document:
+    """Train, and write the policy and its `inputs` into `home`, even after Ctrl-C."""
+    for key in ("train.batch", "verify.runs"):  # only the model tells its dead time and substeps
+        check_memory(model.problem, key, model.delays.max(), model.substeps)
+    began = time.monotonic()
+    result = dpc.train(model, inputs["seed"], aims)
+    policies.copy_model(out, home)
+    policy = artifacts.save(home / "policy.json", inputs | asdict(result))
+    print(f"Trained in {time.monotonic() - began:.0f} s; test loss {result.test_loss:.4g}")
+    plots.training(home / "training.png", "Loss on simulated rollouts", result.history)
+    if result.ended == "interrupted":
+        raise JobError(f"training was interrupted; its best checkpoint is in {home}")
+    if result.ended == "diverged":
+        print("Training diverged; its best checkpoint was kept. Try a lower train.rate.")
+    return policy
 
 
-def _passes_as_stored(p: Problem, out: Path, old: Document, seed: int) -> Path | None:
-    """OUT, if its policy comes from format 1, is for this problem and seed, and passes today."""
-    if old.get("migrated") and old["seed"] == seed:
-        with contextlib.suppress(InputError, JobError):
-            _judge(p, out, _stored(p, out))
-            return out
-    return None
+def _verdict(stored: Stored) -> Document:
+    """The content of verification.json. The controller is examined unless that is current."""
+    if stored.verdict:
+        return stored.verdict
+    model, c, home = models.for_control(stored.plant), stored.controller, stored.home
+    check_memory(model.problem, "verify.runs", model.delays.max())
+    found = examine(model, c, stored.policy["seed"])
+    subject = artifacts.subject(stored.problem, c, stored.policy)
+    verdict = {"subject": subject, "passed": not found.failed, "checks": found.checks}
+    verdict |= {"load_steps": found.load_steps, "report": found.report}
+    saved = artifacts.save(home / "verification.json", verdict)
+    plots.verdict(home / "verification.png", "Verification, in simulation", model.problem, found)
+    return saved
 
 
-def _save_policy(policy: Document, out: Path, home: Path) -> Document:
-    """Write a policy with OUT's model beside it, so that its folder can serve as an OUT."""
-    files.write_atomically(home / "model.json", (out / "model.json").read_bytes())
-    return artifacts.save(home / "policy.json", policy)
-
-
-def _stored(p: Problem, out: Where, home: Path | None = None) -> Stored:
-    """The results for this problem. The candidate serves if the verified policy is stale."""
-    plant, fitted = artifacts.current_model(p, out := Path(out))
-    files.claim(out)
-    expected = artifacts.trained_from(p, fitted)
-    home = home or _holder(out, {"trained_from": expected}) or out
-    policy = artifacts.load(path := home / "policy.json")
-    accepted = artifacts.accepted(p, fitted, policy)
-    for source in expected:
-        if policy["trained_from"].get(source) not in accepted[source]:
-            raise InputError(f"{path} is stale: the {source} has changed; run `tinydpc train`")
-    c, verdict = artifacts.controller_of(policy), artifacts.previous(home / "verification.json")
-    current = verdict.get("subject") == artifacts.subject(p, c, policy)
-    return Stored(fitted, plant, home, policy, c, verdict if current else {})
-
-
-def _judge(p: Problem, out: Path, stored: Stored) -> Document:
-    """Give the verdict. A candidate that passes takes the place of OUT's policy."""
-    model, (_, _, home, policy, c, verdict) = models.for_control(stored.plant), stored
-    if not verdict:
-        found = examine(model, c, policy["seed"])
-        verdict = {"subject": artifacts.subject(p, c, policy), "passed": not found.failed}
-        verdict |= {"checks": found.checks, "load_steps": found.load_steps, "report": found.report}
-        verdict = artifacts.save(home / "verification.json", verdict)
-        plots.verdict(
-            home / "verification.png", "Verification, in simulation", model.problem, found
-        )
+def _judge(stored: Stored) -> Document:
+    """Report the verdict. A candidate that passes takes the place of OUT's policy."""
+    verdict, is_candidate = _verdict(stored), stored.home != stored.out
     print(verdict["report"])
     if not verdict["passed"]:
-        if home != out:
-            print(f"The verified policy stays in {out}, and this one is in {home}.")
+        if is_candidate:
+            print(f"The earlier policy stays in {stored.out}, and this one is in {stored.home}.")
         failed = ", ".join(check["name"] for check in verdict["checks"] if not check["passed"])
         raise JobError(f"verification failed on {failed}; docs/verification.md says what to try")
-    if home != out:
-        _save_policy(policy, out, home)  # the model may have been fitted again to the same result
-        files.copy_results(home, out)
-        for name in files.RESULTS:
-            (home / name).unlink(missing_ok=True)
+    if is_candidate:
+        policies.promote(stored.out)
     return verdict
 
 
-def _lqi(model: models.Model, policy: Document, folder: Path) -> Controller:
-    """Tune an LQI in place of `policy`, into a folder of OUT."""
-    inputs = {key: policy[key] for key in ("trained_from", "seed")}
-    if not _holder(folder, inputs, ["."]):
-        _save_policy(inputs | asdict(dpc.train(model, policy["seed"])), folder.parent, folder)
-    return artifacts.controller_of(artifacts.load(folder / "policy.json"))
-
-
-def _cleared(p: Problem, out: Where, port: str = "sim", refusal: str = "") -> tuple[Stored, Path]:
-    """The results, if they may run on the port, and the folder for their C and their image."""
-    stored = _stored(p, out)
-    board.check_model(stored.fitted, port)
+def _check_passed(stored: Stored, refusal: str) -> bool:
+    """Whether the controller has passed. If not, fail with the `refusal`, or with none warn."""
     if stored.verdict.get("passed"):
-        return stored, Path(out)
+        return True
     fault = "failed verification" if stored.verdict else "has not been verified"
-    if refusal := refusal if port in VIRTUAL else "it stays off a real board":
+    if refusal:
         raise JobError(f"the controller {fault}, so {refusal}; see `tinydpc verify`")
     print(f"This controller {fault}. Keep it off a real plant.")
-    return stored, Path(out) / "unverified"
+    return False
 
 
-def _export(p: Problem, stored: Stored, out: Path) -> codegen.Report:
-    to, unverified = p.export, not stored.verdict.get("passed")
-    target = to.target or ("any" if p.board == "none" else "due")
+def _cleared(p: Problem, out: Where, port: str) -> tuple[Stored, Path]:
+    """The results, if they may run on the port, and the folder for their C and their image."""
+    stored = policies.read(p, Path(out))
+    board.check_model(stored.fitted, port)
+    passed = _check_passed(stored, "" if port in VIRTUAL else "it stays off a real board")
+    return stored, stored.out if passed else stored.out / "unverified"
+
+
+def _export(stored: Stored, out: Path) -> codegen.Report:
+    to, unverified = stored.problem.export, not stored.verdict.get("passed")
+    target = to.target or ("any" if stored.problem.board == "none" else "due")
     options = {"kernel": to.kernel, "weights": to.weights, "board": target, "prefix": to.prefix}
     report = codegen.export(stored.controller, out / "c", unverified=unverified, **options)
     print(f"Exported to {out / 'c'}. {report}")
     return report
 
 
+def _reference(p: Problem, region: Region, file: Where | None) -> Array:
+    """The setpoints of an experiment, (time, tracked outputs): the file's, or the problem's."""
+    if file:
+        tracked = [name for name, y in p.outputs.items() if y.setpoints]
+        r = logs.read_reference(Path(file), tracked, p.period)
+    else:
+        r = run_experiment.steps(p, region)
+    slack = 1e-6 * np.abs(p.setpoints).max(axis=1)  # a replayed run holds float32 values
+    if np.any(r < p.setpoints[:, 0] - slack) or np.any(r > p.setpoints[:, 1] + slack):
+        raise InputError(
+            f"the reference runs from {r.min():g} to {r.max():g}, outside the trained setpoints "
+            f"{p.setpoints.tolist()}; check its units, or widen `setpoints` and train again"
+        )
+    return r
+
+
 def _stand_in(stored: Stored, port: str, rig: str | None) -> tuple[str, models.Model]:
     """The plant behind a virtual port. A model of a real log stands for the user's own rig."""
-    emulated = port == "emulator"
-    if rig == "virtual" or (
-        not rig and emulated and stored.fitted["recorded"].get("port") in VIRTUAL
-    ):
+    emulated, recorded_on = port == "emulator", stored.fitted["recorded"].get("port")
+    if rig == "virtual" or (not rig and emulated and recorded_on in VIRTUAL):
         return "virtual rig", _virtual_rig(stored.plant.problem, port)
     # The firmware starts from a hanging arm, far from any linearisation.
     model = stored.plant if emulated else models.for_control(stored.plant)

@@ -84,11 +84,17 @@ def next_number(folder: Path) -> str:
 
 def keep(path: Path, out: Path) -> None:
     """Copy a file into a new folder of OUT's history. One of the RESULTS takes the others along."""
-    data, folder = path.read_bytes(), out / HISTORY / next_number(out / HISTORY)
-    if all(kept.read_bytes() != data for kept in out.glob(f"{HISTORY}/*/{path.name}")):
+
+    def is_new(file: Path) -> bool:
+        copies = (copy.read_bytes() for copy in out.glob(f"{HISTORY}/*/{file.name}"))
+        return file.exists() and file.read_bytes() not in copies
+
+    # A policy is of no use without its model, so a model that it would lose is kept once more.
+    if is_new(path) or (path.name == "model.json" and is_new(path.with_name("policy.json"))):
+        folder = out / HISTORY / next_number(out / HISTORY)
         if path.name in RESULTS:
             copy_results(path.parent, folder)
-        write_atomically(folder / path.name, data)
+        write_atomically(folder / path.name, path.read_bytes())
         print(f"{path.name} as it was is kept in {folder}")
 
 

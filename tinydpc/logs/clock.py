@@ -82,7 +82,8 @@ def log_time(table: Table, taken: list[int], spec: str, period: float) -> tuple[
     guess = next((u for u in GUESSES if _fits(step * u, period, 0.25)), None)
     if not guess and (UNIT.search(table.header[index]) or not 1 / FAR < step / period < FAR):
         raise table.error(f"{title} rises by {step:.4g} a row, in no known unit. {CURE}")
-    table.notes.append(f"{title} has no unit, and is read in {GUESSES[guess or 1]}.")
+    if guess != 1:  # seconds that agree with the period need no remark
+        table.notes.append(f"{title} has no unit, and is read in {GUESSES[guess or 1]}.")
     return time, guess or 1
 
 

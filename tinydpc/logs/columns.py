@@ -44,7 +44,7 @@ def choose(table: Table, name: str, spec: str | None, preferred: str | None = No
         index = _variable(table, preferred) if preferred and not spec else None
         index = _variable(table, title) if index is None else index
     if index is None:
-        cure = f'Say which one holds {name}, by name or position, such as {name} = "1".'
+        cure = f'Give its name or position, as in {name} = "1". It may end in * FACTOR + OFFSET.'
         raise table.error(f'there is no column "{title}". {table.describe()} {cure}')
     return index
 

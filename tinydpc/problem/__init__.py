@@ -15,8 +15,8 @@ from tinydpc.problem.settings import Problem as Problem
 DEFAULT = ROOT / "examples" / "aeropendulum" / "problem.toml"
 MAX_SIGNALS = 32
 MAX_WEIGHTS = 200_000
-MAX_MEMORY = 2e9  # bytes that a training step may hold
-LONGEST_SETTLING = 150  # samples; the automatic horizon is the preview and at most this
+MAX_MEMORY = 2e9  # bytes that a training step may hold, and so may verification
+LONGEST_SETTLING = 150  # samples; the automatic horizon adds the preview and twice the dead time
 
 
 def load(path: Path | str | None = None) -> Problem:
@@ -39,6 +39,27 @@ def load(path: Path | str | None = None) -> Problem:
         }
         problem = replace(problem, outputs=outputs)
     return problem
+
+
+def check_memory(p: Problem, key: str, delay: float = 0, substeps: int = 1) -> None:
+    """Refuse a `key`, train.batch or verify.runs, whose rollouts would not fit in MAX_MEMORY.
+
+    `delay` is the dead time in samples. The figures are measured bytes for a sample of a rollout.
+    """
+    horizon = p.train.horizon or round(LONGEST_SETTLING + p.controller.preview + 2 * delay)
+    window = (len(p.outputs) + len(p.measured)) * (p.controller.preview + 1)
+    signals = len(p.states) + len(p.inputs) + len(p.disturbances)
+    count, size = p.verify.runs, 220 + 16 * window + 100 * signals
+    if key == "train.batch":
+        learned = sum(sum(net.hidden) for net in p.networks.values())
+        plant = 130 * signals + (p.substeps or substeps) * (25 * signals + 11 * learned)
+        controller = 7 * sum(p.controller.hidden) + 42 * window + 10 * round(delay) * len(p.inputs)
+        count, size = p.train.batch, 250 + plant + controller
+    _require(
+        count <= (most := int(MAX_MEMORY / (horizon * size))),
+        f"{key} is too large for {MAX_MEMORY / 1e9:g} GB of memory: for this problem, with a "
+        f"horizon of {horizon}, it may be at most {most}",
+    )
 
 
 def _read(path: Path, depth: int = 0) -> dict[str, Any]:
@@ -126,16 +147,7 @@ def _check_sizes(p: Problem) -> None:
             weights <= MAX_WEIGHTS and len(hidden) <= 16,
             f"a network may have at most 16 hidden layers and {MAX_WEIGHTS:,} weights between them",
         )
-    # Measured bytes for one sample of one rollout: by neuron, reference sample and signal.
-    learned = sum(sum(net.hidden) for net in p.networks.values()) * (p.substeps or 1)
-    window = (ny + len(p.measured)) * (p.controller.preview + 1)
-    size = 12 * (sum(p.controller.hidden) + learned) + 56 * window + 150 * ((nx or 2 * ny) + nu)
-    horizon = p.train.horizon or LONGEST_SETTLING + p.controller.preview
-    _require(
-        p.train.batch <= (most := int(MAX_MEMORY / (horizon * size))),
-        f"train.batch is too large for {MAX_MEMORY / 1e9:g} GB of memory: with this network, "
-        f"preview and a horizon of {horizon}, it may be at most {most}",
-    )
+    check_memory(p, "train.batch")
     if p.linear:
         for name, rows, columns in (("a", nx, nx), ("b", nx, nu), ("c", ny, nx)):
             shape = [len(row) for row in getattr(p.linear, name)]

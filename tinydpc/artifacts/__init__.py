@@ -1,8 +1,6 @@
 """model.json, policy.json and verification.json, and the hashes that tie each to its inputs."""
 
 import json
-import os
-import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import MISSING, Field, fields, is_dataclass
@@ -17,7 +15,6 @@ from tinydpc.control.controller import Controller, Guard
 from tinydpc.control.migration import from_format_1, recipes_of_format_1
 from tinydpc.errors import InputError
 from tinydpc.export import fixed, twin
-from tinydpc.logs.tables import MAX_BYTES
 from tinydpc.problem import Problem, userplant
 from tinydpc.problem.settings import DeadTime
 
@@ -40,7 +37,7 @@ Document = dict[str, Any]
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     """Blame the file for whatever goes wrong in using its content."""
     try:
         yield
@@ -70,7 +67,7 @@ def load(path: Path) -> Document:
     command, entries = FILES[path.name]
     if not path.exists():
         raise InputError(f"there is no {path} yet; run `tinydpc {command}` first")
-    with _reading(path):
+    with reading(path):
         document = json.loads(path.read_bytes())
         if document["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path} is from a newer tinydpc; upgrade to read it")
@@ -84,18 +81,19 @@ def previous(path: Path) -> Document:
 
 
 def current_model(p: Problem, out: Path) -> tuple[models.Model, Document]:
-    """The model in OUT and its document, unless it is stale or damaged."""
+    """The model in OUT and its document, unless it is stale or damaged. OUT must be writable."""
     fitted = load(path := out / "model.json")
+    files.claim(out)
     if not describes(fitted, p, out):
         raise InputError(f"{path} is stale: it is for another plant; run `tinydpc identify`")
-    with _reading(path):
+    with reading(path):
         _require(fitted["parameters"], dict.fromkeys(p.parameters, int | float))
         for value in (*fitted["parameters"].values(), *fitted.get("dead_time", {}).values()):
             np.asarray_chkfinite(value, float)
         return models.restore(p, fitted), fitted
 
 
-@_reading(Path("policy.json"))
+@reading(Path("policy.json"))
 def controller_of(policy: Document) -> Controller:
     """The policy's controller. It is stepped in both number formats, which tries every entry."""
     stored = dict(policy["controller"])
@@ -115,36 +113,6 @@ def controller_of(policy: Document) -> Controller:
 def digest(*parts: Any) -> str:
     """A hash of settings. Those left at their defaults do not count, so new keys stale nothing."""
     return files.digest(json.dumps(parts, default=lambda part: _plain(part, False)).encode())
-
-
-def log_digest(log: Any) -> str:
-    """A hash of a log, which is a file or arrays in memory."""
-    if not isinstance(log, Path | str):
-        return files.digest(pickle.dumps(log))
-    try:
-        with Path(log).open("rb") as stream:  # read no more than `logs` would accept
-            return files.digest(stream.read(MAX_BYTES))
-    except OSError as error:
-        raise InputError(f"cannot read the log {log}: {error.strerror}") from None
-
-
-@_reading(Path("model.json"))
-def find_logs(logs: Document, out: Path) -> Document:
-    """A model's `logs` with their paths of today; empty if one is gone.
-
-    Each is the project's own file, even if edited, or else an exact copy. What tinydpc has since
-    written in its place, such as another run.csv, is not an edit.
-    """
-    found, stored = [], filter(None, [*logs["data"], logs["validate"]])
-    for log, code in zip(stored, logs["hashes"], strict=True):
-        own = (out / os.path.relpath(out / log, logs.get("out", out))).resolve()
-        copies = [own, out.parent / own.name, out / log, *out.glob(f"{files.HISTORY}/*/*.csv")]
-        same = (copy for copy in copies if copy.is_file() and log_digest(copy) == code)
-        users = "out" in logs and own.is_file() and not files.is_ours(own)
-        found.append(own if users else next(same, None))
-    validate = found[-1] if logs["validate"] else None
-    paths = {"data": found[: len(logs["data"])], "validate": validate}
-    return {} if None in found else logs | paths
 
 
 def rig_digest(p: Problem) -> str:
@@ -191,11 +159,14 @@ def trained_from(p: Problem, fitted: Document, tables: Sequence[Any] = ()) -> di
     }
 
 
-def accepted(p: Problem, fitted: Document, policy: Document) -> dict[str, set[str]]:
-    """The hashes that the policy may have been `trained_from`, if it is not stale."""
+def changed(p: Problem, fitted: Document, policy: Document) -> str:
+    """What is no longer as the policy was `trained_from`: "model", "problem", or nothing."""
     recipes = recipes_of_format_1(p) if policy.get("migrated") else [()]
-    every = [trained_from(p, fitted, tables) for tables in recipes]
-    return {source: {hashes[source] for hashes in every} for source in every[0]}
+    accepted = [trained_from(p, fitted, tables) for tables in recipes]
+    for source in ("model", "problem"):
+        if policy["trained_from"].get(source) not in [hashes[source] for hashes in accepted]:
+            return source
+    return ""
 
 
 def subject(p: Problem, c: Controller, policy: Document) -> str:
