@@ -214,8 +214,9 @@ Shortfalls = Callable[[Controller], tuple[Collection[str], Collection[str]]]
 
 
 def train(model: models.Model, seed: int = 0, shortfalls: Shortfalls | None = None) -> Trained:
-    """Minimise the loss. While `shortfalls` finds any, go on with more emphasis on them.
+    """Minimise the loss. If `shortfalls` finds any, go on with more emphasis on them.
 
+    A missed aim gets one more round, and a failed criterion several.
     Of the rounds, the one with the fewest shortfalls is kept, and of those the lowest loss.
     """
     objective = Objective(model, seed)
@@ -228,9 +229,10 @@ def train(model: models.Model, seed: int = 0, shortfalls: Shortfalls | None = No
         while shortfalls and ended == "finished" and isinstance(descent.training, Episodes):
             failed, missed = shortfalls(objective.design.controller(descent.best))
             rounds.append(((len(failed), len(missed), descent.last), descent.best))
-            if not missed or len(rounds) > recipe.ROUNDS:
+            if not missed or len(rounds) > (recipe.ROUNDS if failed else 1):
                 break
-            print(f"Training goes on, to improve on {', '.join(missed)}.")
+            why = f"to pass on {', '.join(failed)}" if failed else "to leave more room"
+            print(f"Training goes on for round {len(rounds) + 1}, {why}.")
             descent.more.stress(missed)
             descent.run(round(recipe.ROUND * steps) + 1, recipe.ROUND, recipe.BLOW_UP)
     except KeyboardInterrupt:

@@ -251,7 +251,7 @@ def test_the_best_checkpoint_survives(write_problem, monkeypatch, ending, error)
 
 
 def test_the_round_with_the_fewest_shortfalls_is_kept(write_problem, monkeypatch):
-    seen, stressed, found = [], [], iter([2, 0, 1, 1])
+    seen, stressed, found = [], [], iter([3, 1, 2, 2])
 
     def shortfalls(c):
         seen.append(c)

@@ -30,7 +30,7 @@ def plot(draw: Callable[Concatenate[Any, P], None]) -> Callable[Concatenate[Path
 
         figure, png = Figure(figsize=(10, 6)), io.BytesIO()
         figure.subplots_adjust(left=0.08, right=0.98, top=0.92, bottom=0.09, wspace=0.25)
-        figure.suptitle(title, parse_math=False)
+        figure.suptitle(title, parse_math=False, wrap=True)
         draw(figure, *args, **options)
         for axes in figure.axes:
             axes.grid(alpha=0.3)

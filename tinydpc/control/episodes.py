@@ -65,14 +65,14 @@ class Episodes:
         shares[2] *= heavy.any()
         late, boosted, burdened, judged = rng.multinomial(1, [*shares, 0], count).T > 0
         some = plants.draw(model, region, late, rng)
-        factor = (recipe.BOOST * problem.verify.gain_margin) ** rng.choice(
-            [-1, 1], some.offset.shape
-        )
+        shape, aim = some.offset.shape, recipe.BOOST * problem.verify.gain_margin
+        factor = np.where(rng.random(shape) < recipe.RAISED, aim * recipe.BEYOND, 1 / aim)
         some = replace(some, boost=boosted * (factor - 1))
         load_size = np.tile(load_size, count)
         load_size[-len(region.u) :, burdened] = heavy
 
-        r, unit = (rng.uniform(-1, 1, (n, count)) for n in (len(problem.tracked), len(load_size)))
+        r = references.levels((len(problem.tracked), count), rng)
+        unit = rng.uniform(-1, 1, load_size.shape)
         load = self.load_middle + load_size * unit
         x, u, found = plants.settle(model, region, some, from_unit(r, problem.setpoints), load)
         reset = (rng.random(count) < (recipe.RESET if self.training else 1)) | ~found

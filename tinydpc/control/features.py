@@ -99,7 +99,7 @@ class Estimator:
         errors = {
             "state": Block(error, 2 * self.stray[:nx] + recipe.HEADROOM),
             "input": Block(sent[1] - ut, room),
-            "innovation": Block(innovation[:ny], WHOLE, recipe.USUAL_INNOVATION),
+            "innovation": Block(innovation[:ny], WHOLE / 2, recipe.USUAL_INNOVATION),
             "load": Block(change[:ny], room * d_size, 2 * d_size),
             "measured": Block(np.concatenate([innovation[ny:], change[ny:]]), WHOLE),
             "preview": Block(ahead, WHOLE, 2.0),

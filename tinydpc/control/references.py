@@ -15,6 +15,11 @@ KINDS = {
 }
 
 
+def levels(shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    """They crowd towards the ends of the range, where limits and stability are hardest to keep."""
+    return 2 * rng.beta(recipe.ENDS, recipe.ENDS, shape) - 1
+
+
 def continuation(last: Array, length: int, rng: np.random.Generator) -> Array:
     """The next `length` samples, (length, outputs, batch), of references that stand at `last`.
 
@@ -23,8 +28,7 @@ def continuation(last: Array, length: int, rng: np.random.Generator) -> Array:
     batch = last.shape[1]
     kind = rng.choice(list(KINDS), batch, p=list(KINDS.values()))
     t = np.arange(1, length + 1)[:, None, None] / length
-    # Levels crowd towards the ends of the range, where limits and stability are hardest to keep.
-    first, second = 2 * rng.beta(recipe.ENDS, recipe.ENDS, (2, *last.shape)) - 1
+    first, second = levels((2, *last.shape), rng)
     first = np.where(kind == "small step", np.clip(last + 0.15 * first, -1, 1), first)
     first = np.where(np.isin(kind, ["wave", "flat"]), last, first)
     duration = np.where(kind == "ramp", 10 ** rng.uniform(-0.7, 0.4, batch), 1e-9)
