@@ -32,27 +32,29 @@ def rollout(
     model: models.Model,
     region: Region,
     c: Controller,
-    case: Scenario,
+    scenario: Scenario,
     policy: Policy = controller.step,
 ) -> Trajectory:
     """Close the loop for N samples: (1b) and (1c)."""
-    some, x, mean = case.plants, case.start.x, case.start.mean
+    rigs, x, mean = scenario.plants, scenario.start.x, scenario.start.mean
     u_low, u_high = np.hsplit(model.problem.input_limits, 2)
     x_low, x_high = np.hsplit(model.bound(region.x + scenarios.farthest(region) * [-1, 1]), 2)
-    sent = [case.start.past[j] for j in range(case.start.past.shape[0])]  # u[k-1], u[k-2], ...
+    sent = [
+        scenario.start.past[j] for j in range(scenario.start.past.shape[0])
+    ]  # u[k-1], u[k-2], ...
     driven, rows = [model.actuate(u) for u in sent], []
-    for k in range(case.r.shape[0]):
-        p = plants.values(model, some, case.loads[k])
-        y = readings(model, x, p) + case.noise[k]
+    for k in range(scenario.r.shape[0]):
+        p = plants.values(model, rigs, scenario.loads[k])
+        y = readings(model, x, p) + scenario.noise[k]
         if k == 0:
-            memory = controller.restart(c, case.start.memory, y, case.start.reset)
-        u, demand, memory = policy(c, memory, y, case.windows[k])  # (1c)
+            memory = controller.restart(c, scenario.start.memory, y, scenario.start.reset)
+        u, demand, memory = policy(c, memory, y, scenario.windows[k])  # (1c)
 
         driven = [model.actuate(u), *driven[: len(sent)]]
-        felt, mean = plants.felt(some, driven, mean, region.settling)
-        felt = np.clip(felt, u_low, u_high) + case.loads[k][-len(u_low) :]
+        felt, mean = plants.felt(rigs, driven, mean, region.settling)
+        felt = np.clip(felt, u_low, u_high) + scenario.loads[k][-len(u_low) :]
         moved = np.clip(model.step(x, felt, p), x_low, x_high)  # (1b)
-        x = moved if case.held is None else plants.hold(model, case.held[k], x, moved)
+        x = moved if scenario.held is None else plants.hold(model, scenario.held[k], x, moved)
 
         rows.append((x, model.output(x, p), memory.s, u, sent[0], demand))
         sent = [u, *sent[:-1]]
@@ -62,7 +64,7 @@ def rollout(
 
 
 def equation_2a(
-    model: models.Model, region: Region, run: Trajectory, case: Scenario
+    model: models.Model, region: Region, run: Trajectory, scenario: Scenario
 ) -> tuple[Tensor, Tensor]:
     """Each rollout's cost for a sample, (batch,); and apart, its states' penalties, (nx, batch)."""
     problem, q, steps = model.problem, model.problem.loss, run.u.shape[0]
@@ -70,11 +72,11 @@ def equation_2a(
     q_r = np.array([[y.weight * bool(y.setpoints)] for y in problem.outputs.values()])
     q_x = np.array([[state.weight] for state in problem.states.values()])
     q_i = paper.integrator_weights(problem, run.s.shape[1])
-    steady_u, cost_to_go = paper.ending(model, region, run, case.r) if q.riccati else (0, 0)
+    steady_u, cost_to_go = paper.ending(model, region, run, scenario.r) if q.riccati else (0, 0)
 
-    e = (run.y - case.r) / y_unit * (1 if case.held is None else 1 - case.held)
+    e = (run.y - scenario.r) / y_unit * (1 if scenario.held is None else 1 - scenario.held)
     x, u, du = run.x / x_unit, (run.u - steady_u) / u_unit, run.du / u_unit
-    x_low, x_high, limit_unit = scenarios.soft_limits(model, region, case)
+    x_low, x_high, limit_unit = scenarios.soft_limits(model, region, scenario)
     x_excess = np.abs(run.x - np.clip(run.x, x_low, x_high)) / limit_unit
     u_excess = np.abs(run.demand - np.clip(run.demand, -1, 1)) * (region.u_scale / u_unit)
 
@@ -82,7 +84,7 @@ def equation_2a(
         total(q_r, e**2) + total(q_x, x**2) + total(q_i, run.s**2)  # Qr: tracking
         + total(q.input, u**2)  # Qu: effort
         + total(q.input_limits, u_excess)  # Qcu: input penalty
-        + total(q.smoothing, du**2) * case.joined  # Qdu: smoothing
+        + total(q.smoothing, du**2) * scenario.joined  # Qdu: smoothing
     )  # fmt: skip
     terminal = total(q.terminal * (q_r > 0), e[-1:] ** 2) + cost_to_go  # QcN
     state_penalty = q.state_limits * np.sum(x_excess, axis=0)  # Qcx
@@ -90,12 +92,14 @@ def equation_2a(
 
 
 def loss(
-    model: models.Model, region: Region, run: Trajectory, case: Scenario, more: Emphasis
+    model: models.Model, region: Region, run: Trajectory, scenario: Scenario, emphasis: Emphasis
 ) -> Tensor:
     """The batch's mean of (2a) and our additions, which the paper's recipes weigh with zero."""
-    cost, state_penalty = equation_2a(model, region, run, case)
-    added = additions.cost(model, region, run, case, more)
-    return cast(Tensor, np.mean(additions.balance(model, cost, added, state_penalty, case, more)))
+    cost, state_penalty = equation_2a(model, region, run, scenario)
+    added = additions.cost(model, region, run, scenario, emphasis)
+    return cast(
+        Tensor, np.mean(additions.balance(model, cost, added, state_penalty, scenario, emphasis))
+    )
 
 
 class Objective:
@@ -108,24 +112,19 @@ class Objective:
         self.first = self.design.controller(self.design.weights)
         self.plain = Emphasis.none(len(self.region.x))
         self.example = self.data(TRAINING).draw()
-        self.program = Program(
-            self.with_gradient, self.inputs(self.design.weights, self.example, self.plain)
-        )
+        first = self.design.weights | leaves(self.example) | leaves(self.plain)
+        self.program = Program(self.with_gradient, first)
 
     def data(self, stream: int) -> Episodes | paper.Samples:
         kind = paper.Samples if self.model.problem.train.sampling == "uniform" else Episodes
         rng = np.random.default_rng([self.seed, stream])
         return kind(self.model, self.region, self.first, self.model.problem.train.batch, rng)
 
-    def inputs(
-        self, weights: dict[str, Array], case: Scenario, more: Emphasis
-    ) -> dict[str, Tensor]:
-        return weights | leaves(case) | leaves(more)
-
     def value(self, v: dict[str, Tensor]) -> dict[str, Tensor]:
-        case = refill(self.example, v)
-        run = rollout(self.model, self.region, self.design.controller(v), case)
-        value = loss(self.model, self.region, run, case, refill(self.plain, v))
+        """v holds the weights, and the arrays of a scenario and of an emphasis."""
+        scenario = refill(self.example, v)
+        run = rollout(self.model, self.region, self.design.controller(v), scenario)
+        value = loss(self.model, self.region, run, scenario, refill(self.plain, v))
         return {"loss": value, "x": run.x} | leaves(run.end)
 
     def with_gradient(self, v: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -135,14 +134,14 @@ class Objective:
         return out | dict(zip(names, gradients, strict=True))
 
     def next(
-        self, weights: dict[str, Array], data: Episodes | paper.Samples, more: Emphasis
+        self, weights: dict[str, Array], data: Episodes | paper.Samples, emphasis: Emphasis
     ) -> dict[str, Array]:
         """The loss and the gradients on the next rollout of `data`."""
-        case = data.draw()
-        out = self.program(self.inputs(weights, case, more))
-        if more is not self.plain:
-            more.follow(self.model, out["x"], case)
-        data.advance(refill(case.start, out))
+        scenario = data.draw()
+        out = self.program(weights | leaves(scenario) | leaves(emphasis))
+        if emphasis is not self.plain:
+            emphasis.follow(self.model, out["x"], scenario)
+        data.advance(refill(scenario.start, out))
         return out
 
     def score(self, weights: dict[str, Array], data: Episodes | paper.Samples) -> float:
@@ -158,7 +157,7 @@ class Descent:
     def __init__(self, objective: Objective) -> None:
         self.objective, self.settings = objective, objective.model.problem.train
         self.training, self.validation = objective.data(TRAINING), objective.data(VALIDATION)
-        self.best, self.more = objective.design.weights, copy.deepcopy(objective.plain)
+        self.best, self.emphasis = objective.design.weights, copy.deepcopy(objective.plain)
         self.lowest = self.last = objective.score(self.best, self.validation)
         self.history, self.rate = [(0, self.lowest, self.lowest)], self.settings.rate
         if not np.isfinite(self.lowest):
@@ -172,29 +171,33 @@ class Descent:
 
     def run(self, steps: int, share: float, tolerance: float) -> bool:
         """Go on from `best` at a `share` of the rate. False if it blows up again and again."""
-        optimiser, progress, done, rollbacks = self.optimiser(), Progress("train", steps), 0, 0
+        form = "the LQI" if self.objective.model.problem.controller.form == "lqi" else "the network"
+        optimiser, progress, done, rollbacks = (
+            self.optimiser(),
+            Progress(f"train {form}", steps),
+            0,
+            0,
+        )
         while done < steps and rollbacks <= recipe.ROLLBACKS:
             until, losses, sound = min(done + steps // recipe.CHECKPOINTS + 1, steps), [], 0
+            # The multipliers wait for the first checkpoint, since any new law breaks limits.
+            emphasis = self.emphasis if len(self.history) > 1 else self.objective.plain
             for step in range(done, until):
-                more = self.more if self.history[-1][0] else self.objective.plain
-                out = self.objective.next(optimiser.weights, self.training, more)
+                out = self.objective.next(optimiser.weights, self.training, emphasis)
                 sound += optimiser.step(out, share * self.rate * adamw.cosine(step, steps))
                 losses.append(float(out["loss"]))
                 progress.show(step + 1, f"loss {np.mean(losses):.4g}")
             score = self.objective.score(optimiser.weights, self.validation)
-            if sound < len(losses) / 2 or not score <= self.lowest + recipe.BLOW_UP * abs(
-                self.lowest
-            ):
+            worse = (score - self.lowest) / (abs(self.lowest) or 1.0)
+            if sound < len(losses) / 2 or worse > recipe.BLOW_UP:
                 self.rate, rollbacks = self.rate * recipe.SLOWER, rollbacks + 1
                 progress.close()
                 print(f"Training blew up, and is rolled back. The rate is now {self.rate:.2g}.")
                 optimiser, self.training = self.optimiser(), self.objective.data(TRAINING)
                 continue
-            self.history.append(
-                (self.history[-1][0] + until - done, float(np.nanmean(losses)), score)
-            )
-            done = until
-            if score <= self.lowest + tolerance * abs(self.lowest):
+            taken, done = self.history[-1][0] + until - done, until
+            self.history.append((taken, float(np.nanmean(losses)), score))
+            if worse <= tolerance:
                 self.best, self.last = copy.deepcopy(optimiser.weights), score
                 self.lowest = min(score, self.lowest)
         progress.close()
@@ -233,7 +236,7 @@ def train(model: models.Model, seed: int = 0, shortfalls: Shortfalls | None = No
                 break
             why = f"to pass on {', '.join(failed)}" if failed else "to leave more room"
             print(f"Training goes on for round {len(rounds) + 1}, {why}.")
-            descent.more.stress(missed)
+            descent.emphasis.stress(missed)
             descent.run(round(recipe.ROUND * steps) + 1, recipe.ROUND, recipe.BLOW_UP)
     except KeyboardInterrupt:
         ended = "interrupted"

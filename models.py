@@ -107,10 +107,10 @@ class Model:
             drift = self.dynamics(x, u, p) - (x if self.discrete else 0.0)
             return np.concatenate([drift, self.output(x, p)[self.problem.tracked] - r])
 
-        z = np.concatenate([x, u])
-        z, found = newton.solve(residual, np.broadcast_to(z, (len(z), r.shape[1])))
-        limits = np.concatenate([self.bounds, self.problem.input_limits])
-        allowed = np.all((limits[:, :1] - 1e-9 <= z) & (z <= limits[:, 1:] + 1e-9), axis=0)
+        z, unit = np.concatenate([x, u]), self.problem.magnitudes
+        z, found = newton.solve(residual, np.broadcast_to(z, (len(z), r.shape[1])), unit)
+        limits = np.concatenate([self.bounds, self.problem.input_limits]) + 1e-9 * unit * [-1, 1]
+        allowed = np.all((limits[:, :1] <= z) & (z <= limits[:, 1:]), axis=0)
         return z[:nx], z[nx:], found & allowed
 
     def operating_point(self, r: Array) -> tuple[Array, Array]:
@@ -135,7 +135,7 @@ class Model:
         def both(z: Array) -> Array:
             return np.concatenate([self.dynamics(z[:nx], z[nx:], p), self.output(z[:nx], p)])
 
-        slopes = newton.jacobian(both, np.concatenate([x, u]), delta)[0]
+        slopes = newton.jacobian(both, np.concatenate([x, u]), delta, self.problem.magnitudes)[0]
         a, b, c = slopes[:nx, :nx], slopes[:nx, nx:], slopes[nx:, :nx]
         return (a, b, c) if self.discrete else (*zero_order_hold(a, b, self.problem.period), c)
 

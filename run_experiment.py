@@ -49,7 +49,7 @@ def follow(
     model: models.Model,
     region: Region,
     c: Controller,
-    some: Plants,
+    rigs: Plants,
     start: tuple[Array, Array],
     r: Array,
     loads: Array,
@@ -60,12 +60,12 @@ def follow(
 
     The run's arrays have the batch as a last axis. With no `rng` the sensors have no noise.
     """
-    state = scenarios.at_rest(model, c, some, *start, loads[0])
+    state = scenarios.at_rest(model, c, rigs, *start, loads[0])
     policy, xs, us = Shipped(c, r.shape[2], played), [state.x[None]], []
     held = [np.pad(a, [(0, c.preview + 1), (0, 0), (0, 0)], mode="edge") for a in (r, loads)]
     for first in range(0, len(r), CHUNK):
         setpoints, load = (a[first : first + CHUNK + c.preview + 1] for a in held)
-        scenario = scenarios.build(model, region, c, some, state, setpoints, load, rng)
+        scenario = scenarios.build(model, region, c, rigs, state, setpoints, load, rng)
         run = dpc.rollout(model, region, c, scenario, policy)
         state = run.end
         xs.append(run.x)

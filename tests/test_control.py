@@ -175,6 +175,17 @@ def test_a_state_that_the_input_moves_through_another_has_no_guard():
     assert guards.bands(model, region, observer.design(model, region)) == []
 
 
+def test_the_controller_does_not_depend_on_the_output_s_unit(write_problem):
+    plant, found = "def plant(x, u, p): return [x[1], (p.gain * u[0] - x[1]) / p.lag]", []
+    for unit in (1, 1e-9):
+        changes = f"outputs.y = {{ setpoints = [{-unit}, {unit}], noise = {0.002 * unit} }}\n"
+        model = models.build(
+            write_problem(f"{changes}states.v = {{}}\nparameters.gain.value = {unit}", plant)
+        )
+        found.append(run(model, untrained(model), np.full(60, 0.7 * unit)).u)
+    np.testing.assert_allclose(*found, atol=2e-3)
+
+
 def test_a_unicycle_is_told_that_it_cannot_be_controlled_about_rest(write_problem):
     plant = (
         "import numpy as np\n"

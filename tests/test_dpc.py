@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tinydpc import ROOT, commands, dpc, models, problem
-from tinydpc.arrays import to_unit
+from tinydpc.arrays import leaves, to_unit
 from tinydpc.autodiff import adamw, soap
 from tinydpc.autodiff.replay import Program
 from tinydpc.control import additions, controller, plants, references, scenarios
@@ -39,7 +39,7 @@ def test_the_gradient_of_a_whole_rollout_matches_differences(path):
     start = objective.example.start
     x = start.x + 0.01 * objective.region.x_scale * rng.random(start.x.shape)
     case = replace(objective.example, start=replace(start, x=x))
-    inputs = objective.inputs(weights, case, objective.plain)
+    inputs = weights | leaves(case) | leaves(objective.plain)
     slopes = Program(objective.with_gradient, inputs, np.float64)({})
 
     def loss(name, change):  # in plain NumPy, with no tape

@@ -6,14 +6,17 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from tinydpc.arrays import Array, Tensor
+from tinydpc.arrays import Array, Scale, Tensor
 
 Function = Callable[[Array], Array]
 
 
-def jacobian(f: Function, z: Array, delta: Array | None = None) -> Array:
-    """Central differences, (batch, rows of f, n). A wide `delta`, (n, 1), gives secant slopes."""
-    steps = np.broadcast_to(1e-6 * (1e-2 + np.abs(z)) if delta is None else delta, z.shape)
+def jacobian(f: Function, z: Array, delta: Array | None = None, unit: Scale = 1.0) -> Array:
+    """Central differences, (batch, rows of f, n). A wide `delta`, (n, 1), gives secant slopes.
+
+    Otherwise the steps are in proportion to z, or to `unit` where z is near zero.
+    """
+    steps = np.broadcast_to(1e-6 * (1e-2 * unit + np.abs(z)) if delta is None else delta, z.shape)
     columns = []
     for unit, step in zip(np.eye(len(z))[:, :, None], steps, strict=True):
         columns.append((f(z + unit * step) - f(z - unit * step)) / (2 * step))
@@ -63,14 +66,14 @@ class Affine:
 
 
 @np.errstate(all="ignore")
-def solve(f: Function, z: Array) -> tuple[Array, NDArray[np.bool_]]:
+def solve(f: Function, z: Array, unit: Scale = 1.0) -> tuple[Array, NDArray[np.bool_]]:
     """Damped Newton steps towards f(z) = 0. Returns z and which columns got there.
 
     Where there are more unknowns than equations, each step is the shortest.
     """
     for _ in range(60):
-        size = 1e-2 + np.abs(z)
-        slope = np.nan_to_num(jacobian(f, z), posinf=0, neginf=0) * size.T[:, None, :]
+        size = 1e-2 * unit + np.abs(z)
+        slope = np.nan_to_num(jacobian(f, z, None, unit), posinf=0, neginf=0) * size.T[:, None, :]
         weight = 1 / (np.linalg.norm(slope, axis=2).T + 1e-100)  # makes the equations comparable
         residual = weight * f(z)
         error = np.linalg.norm(residual, axis=0)

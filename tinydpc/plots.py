@@ -29,7 +29,7 @@ def plot(draw: Callable[Concatenate[Any, P], None]) -> Callable[Concatenate[Path
         from matplotlib.figure import Figure
 
         figure, png = Figure(figsize=(10, 6)), io.BytesIO()
-        figure.subplots_adjust(left=0.08, right=0.98, top=0.92, bottom=0.09, wspace=0.25)
+        figure.subplots_adjust(left=0.08, right=0.98, top=0.88, bottom=0.09, wspace=0.25)
         figure.suptitle(title, parse_math=False, wrap=True)
         draw(figure, *args, **options)
         for axes in figure.axes:
@@ -93,7 +93,7 @@ def _signals(figure: Any, problem: Problem, named: Mapping[str, Run], began: flo
         for limit in filter(np.isfinite, span):
             axes.axhline(limit, color="k", ls="--", lw=0.8)
         axes.set_ylabel(name)
-    panels[0].legend(loc="lower right", ncols=5)
+    panels[0].legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, frameon=False)
     panels[-1].set_xlabel("time, s")
 
 

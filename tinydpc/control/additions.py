@@ -26,15 +26,17 @@ class Emphasis:
     def none(states: int) -> "Emphasis":
         return Emphasis(np.ones((states, 1)), np.ones(()), np.ones(()))
 
-    def follow(self, model: models.Model, x: Array, case: Scenario) -> None:
+    def follow(self, model: models.Model, x: Array, scenario: Scenario) -> None:
         """Raise a state's multiplier while too many runs break its limits, and else lower it.
 
         A run is a rollout from a reset and the later ones, as in verification.
         """
-        if model.problem.loss.knee and case.judged is not None:
-            broken = ((x < case.low) | (x > case.high)).any(axis=0) & (case.counts == 1)
-            reset = case.start.reset
-            starts, later = (max(int(np.sum(case.judged & each)), 1) for each in (reset, ~reset))
+        if model.problem.loss.knee and scenario.judged is not None:
+            broken = ((x < scenario.low) | (x > scenario.high)).any(axis=0) & (scenario.counts == 1)
+            reset = scenario.start.reset
+            starts, later = (
+                max(int(np.sum(scenario.judged & each)), 1) for each in (reset, ~reset)
+            )
             share = np.where(reset, 1 / starts, (recipe.BUSY - 1) / later)
             allowed = self.aim * max(1 - model.problem.verify.limits_kept, 1e-3)
             error = np.minimum(broken @ share[:, None] / allowed - 1, recipe.PENALTY_JUMP)
@@ -54,36 +56,42 @@ class Emphasis:
 
 
 def cost(
-    model: models.Model, region: Region, run: Trajectory, case: Scenario, more: Emphasis
+    model: models.Model, region: Region, run: Trajectory, scenario: Scenario, emphasis: Emphasis
 ) -> Tensor:
     """The terms that the paper lacks, for a sample of each rollout, (batch,)."""
     problem, q = model.problem, model.problem.loss
     _, y_unit, u_unit = scenarios.units(model, region)
     q_r = np.array([[y.weight * bool(y.setpoints)] for y in problem.outputs.values()])
-    held = 0.0 if case.held is None else case.held
-    error, du = (run.y - case.r) / y_unit, run.du / u_unit
+    held = 0.0 if scenario.held is None else scenario.held
+    error, du = (run.y - scenario.r) / y_unit, run.du / u_unit
     e = error * (1 - held)
     short = np.sign(np.sum(held * error, axis=0)) * e  # positive on the side where it was held
-    at_rest = more.settling * _either(case, 1.0, recipe.FOR_MARGIN * more.margins)
+    at_rest = emphasis.settling * _either(scenario, 1.0, recipe.FOR_MARGIN * emphasis.margins)
     stage = (
-        total(q.absolute * q_r, np.abs(e)) * (recipe.MOVING + at_rest * case.steady)  # offset
-        + total(q.settling, du**2) * (at_rest * case.quiet)  # chatter
-        + total(q.release * q_r * (case.held is not None), np.maximum(-short, recipe.SHORT * short))
-        + own_cost(model, run, case) * _either(case, 1 / _own_scale(model, region), 0.0)
+        total(q.absolute * q_r, np.abs(e)) * (recipe.MOVING + at_rest * scenario.steady)  # offset
+        + total(q.settling, du**2) * (at_rest * scenario.quiet)  # chatter
+        + total(
+            q.release * q_r * (scenario.held is not None), np.maximum(-short, recipe.SHORT * short)
+        )
+        + own_cost(model, run, scenario) * _either(scenario, 1 / _own_scale(model, region), 0.0)
     )
-    return cast(Tensor, np.mean(np.broadcast_to(stage, case.r.shape[::2]), axis=0))
+    return cast(Tensor, np.mean(np.broadcast_to(stage, scenario.r.shape[::2]), axis=0))
 
 
-def _either(case: Scenario, usual: Scale, for_margin: Scale) -> Scale:
-    return usual if case.judged is None else np.where(case.judged, usual, for_margin)
+def _either(scenario: Scenario, usual: Scale, for_margin: Scale) -> Scale:
+    return usual if scenario.judged is None else np.where(scenario.judged, usual, for_margin)
 
 
-def own_cost(model: models.Model, run: Trajectory, case: Scenario) -> Tensor:
+def own_cost(model: models.Model, run: Trajectory, scenario: Scenario) -> Tensor:
     """The plant file's cost(x, u, r, p), (time, batch), if it has one."""
     if not model.cost:
         return np.zeros(())
-    ps = (plants.values(model, case.plants, case.loads[k]) for k in range(case.r.shape[0]))
-    return np.concatenate([model.cost(run.x[k], run.u[k], case.r[k], p) for k, p in enumerate(ps)])
+    ps = (
+        plants.values(model, scenario.plants, scenario.loads[k]) for k in range(scenario.r.shape[0])
+    )
+    return np.concatenate(
+        [model.cost(run.x[k], run.u[k], scenario.r[k], p) for k, p in enumerate(ps)]
+    )
 
 
 def _own_scale(model: models.Model, region: Region) -> float:
@@ -99,8 +107,8 @@ def balance(
     paper: Tensor,
     added: Tensor,
     penalties: Tensor,
-    case: Scenario,
-    more: Emphasis,
+    scenario: Scenario,
+    emphasis: Emphasis,
 ) -> Tensor:
     """Each rollout's part in the loss, (batch,), from its two costs and its states' penalties.
 
@@ -110,9 +118,11 @@ def balance(
     knee = model.problem.loss.knee
     if not knee:
         return cast(Tensor, paper + added + np.sum(penalties, axis=0))
-    weight = 1.0 if case.held is None else np.where(case.held[0][0], recipe.FOR_HOLDS, 1.0)
-    cost = _either(case, 1.0, recipe.PACE) * paper + added
-    limits = np.sum(more.limits * _compress(case.counts * penalties, recipe.LIMIT_KNEE), axis=0)
+    weight = 1.0 if scenario.held is None else np.where(scenario.held[0][0], recipe.FOR_HOLDS, 1.0)
+    cost = _either(scenario, 1.0, recipe.PACE) * paper + added
+    limits = np.sum(
+        emphasis.limits * _compress(scenario.counts * penalties, recipe.LIMIT_KNEE), axis=0
+    )
     return cast(Tensor, weight * _compress(cost, knee) + limits)
 
 

@@ -51,9 +51,8 @@ class Episodes:
         self.length, self.batch = scenarios.horizon(model, region), batch
         spans = plants.loads(model, region)
         self.load_middle = spans.mean(axis=1, keepdims=True)
-        self.recent = (
-            2 * plants.longest_wait(model, region) + region.settling // 2
-        )  # samples for which a jump is felt
+        # The samples for which a load's jump is felt.
+        self.recent = 2 * plants.longest_wait(model, region) + region.settling // 2
         pool = self._pool(max(recipe.POOL, batch) if training else batch, np.diff(spans) / 2)
         self.pool = leaves(pool)
         self.now = refill(pool, {name: a[..., :batch].copy() for name, a in self.pool.items()})
@@ -64,32 +63,30 @@ class Episodes:
         heavy = plants.heavy_load(model, region)
         shares[2] *= heavy.any()
         late, boosted, burdened, judged = rng.multinomial(1, [*shares, 0], count).T > 0
-        some = plants.draw(model, region, late, rng)
-        shape, aim = some.offset.shape, recipe.BOOST * problem.verify.gain_margin
+        rigs = plants.draw(model, region, late, rng)
+        shape, aim = rigs.offset.shape, recipe.BOOST * problem.verify.gain_margin
         factor = np.where(rng.random(shape) < recipe.RAISED, aim * recipe.BEYOND, 1 / aim)
-        some = replace(some, boost=boosted * (factor - 1))
+        rigs = replace(rigs, boost=boosted * (factor - 1))
         load_size = np.tile(load_size, count)
         load_size[-len(region.u) :, burdened] = heavy
 
         r = references.levels((len(problem.tracked), count), rng)
         unit = rng.uniform(-1, 1, load_size.shape)
         load = self.load_middle + load_size * unit
-        x, u, found = plants.settle(model, region, some, from_unit(r, problem.setpoints), load)
+        x, u, found = plants.settle(model, region, rigs, from_unit(r, problem.setpoints), load)
         reset = (rng.random(count) < (recipe.RESET if self.training else 1)) | ~found
         cold = reset & ((rng.random(count) < recipe.COLD) | ~found)
-        x, u = (
-            np.where(cold, region.rest, x),
-            np.where(cold, scenarios.first_input(model, region), u),
-        )
+        x = np.where(cold, region.rest, x)
+        u = np.where(cold, scenarios.first_input(model, region), u)
         ahead = self.c.preview + 1
         return _Columns(
-            plants=some,
-            state=replace(scenarios.at_rest(model, self.c, some, x, u, load), reset=reset),
+            plants=rigs,
+            state=replace(scenarios.at_rest(model, self.c, rigs, x, u, load), reset=reset),
             r=np.tile(r, (ahead, 1, 1)),
             # To a controller that has just been reset, its loads have just jumped.
             loads=np.array([unit * ~reset] * self.recent + [unit] * ahead),
             load_size=load_size,
-            excursion=plants.unavoidable(model, region, some),
+            excursion=plants.unavoidable(model, region, rigs),
             hold=np.zeros(count),
             announced=rng.random(count) >= problem.robustness.unannounced,
             judged=judged,
@@ -97,50 +94,29 @@ class Episodes:
 
     def draw(self, still: bool = False) -> Scenario:
         """The next rollout. If it is `still`, nothing new happens in it."""
-        problem, region, rng, now = self.model.problem, self.region, self.rng, self.now
-        length, nu = self.length, len(region.u)
+        problem, now, length = self.model.problem, self.now, self.length
         # Just after a reset the observer knows nothing of the plant, and must not set the pace.
         waits = now.state.reset | still
-        r = np.where(waits, now.r[-1], references.continuation(now.r[-1], length, rng))
+        r = np.where(waits, now.r[-1], references.continuation(now.r[-1], length, self.rng))
         r = np.concatenate([now.r, r])
-        unit = references.jumps(now.loads[-1], length, rng)
-        forecast = [i for i, d in enumerate(problem.disturbances.values()) if d.forecast]
-        if forecast:
-            unit[:, forecast] = references.continuation(now.loads[-1, forecast], length, rng)
-        unit = np.concatenate([now.loads, np.where(waits, now.loads[-1], unit)])
-        now.r[:], now.loads[:] = r[length:], unit[length:]
-        loads = self.load_middle + now.load_size * unit[self.recent :]
-        if problem.robustness.load != 0:
-            loads[:, -nu:] += recipe.GUSTS * region.u_scale * rng.normal(size=loads[:, -nu:].shape)
-        setpoints = from_unit(r, problem.setpoints)
-        given = now.plants, now.state, setpoints, loads, rng, now.announced
-        scenario = scenarios.build(self.model, region, self.c, *given)
+        now.r[:] = r[length:]
+        loads, jumped = self._loads(waits)
+        given = now.plants, now.state, from_unit(r, problem.setpoints), loads, self.rng
+        scenario = scenarios.build(self.model, self.region, self.c, *given, now.announced)
 
-        # A load may carry a state past its limit by as much as no input could prevent.
-        jumped = now.load_size * (unit[self.recent :][:length] - unit[:length])
-        excused = np.einsum("xlb,klb->kxb", now.excursion, jumped)
-        low, high = scenario.low + np.minimum(excused, 0), scenario.high + np.maximum(excused, 0)
-        # A release may do the same to a speed: the plant was pushed, and is suddenly free.
-        held = self._holds(still)
-        kinds = np.array([[state.held] for state in problem.states.values()])
-
-        k = np.arange(length)[:, None] / length
+        held, k = self._holds(still), np.arange(length)[:, None] / length
         level = np.all(r == r[-1], axis=1)
         calm = level.all(axis=0) & ~held[0] & ~now.state.reset
-        settled = level[length // 2 :].all(axis=0) & ~held[-1]
-        steady = calm | settled & (k >= recipe.SETTLED)
-        # A wrong reading that is too small for the gate must not upset a plant at rest either.
-        wrong = np.flatnonzero(calm & (rng.random(self.batch) < recipe.WRONG * (not still)))
-        when, which = (
-            rng.integers(length, size=len(wrong)),
-            rng.integers(len(region.y), size=len(wrong)),
-        )
-        size = recipe.GATE * region.y_scale[which, 0] * rng.uniform(-1, 1, len(wrong))
-        scenario.noise[when, which, wrong] += size
+        steady = calm | level[length // 2 :].all(axis=0) & ~held[-1] & (k >= recipe.SETTLED)
+        self._misread(scenario.noise, calm & (not still))
+        # A load may carry a state past its limit by as much as no input could prevent. A release
+        # may do the same to a speed: the plant was pushed, and is suddenly free.
+        excused = np.einsum("xlb,klb->kxb", now.excursion, jumped)
+        kinds = np.array([[state.held] for state in problem.states.values()])
         return replace(
             scenario,
-            low=low,
-            high=high,
+            low=scenario.low + np.minimum(excused, 0),
+            high=scenario.high + np.maximum(excused, 0),
             counts=now.judged * np.where((kinds == "zero") & held[0], recipe.RELEASED, 1.0),
             held=held[:, None] if np.any(kinds != "free") else None,
             judged=now.judged,
@@ -148,6 +124,28 @@ class Episodes:
             steady=steady,
             quiet=steady & (k >= recipe.CALM) & ~jumped.any(axis=1),
         )
+
+    def _loads(self, waits: Tensor) -> tuple[Array, Array]:
+        """The loads to the end of the next preview, and by how much each has lately changed."""
+        problem, now, length, rng = self.model.problem, self.now, self.length, self.rng
+        unit = references.jumps(now.loads[-1], length, rng)
+        if forecast := [i for i, d in enumerate(problem.disturbances.values()) if d.forecast]:
+            unit[:, forecast] = references.continuation(now.loads[-1, forecast], length, rng)
+        unit = np.concatenate([now.loads, np.where(waits, now.loads[-1], unit)])
+        now.loads[:] = unit[length:]
+        loads = self.load_middle + now.load_size * unit[self.recent :]
+        if problem.robustness.load != 0:
+            on_inputs = loads[:, len(problem.disturbances) :]
+            on_inputs += recipe.GUSTS * self.region.u_scale * rng.normal(size=on_inputs.shape)
+        return loads, now.load_size * (unit[self.recent :][:length] - unit[:length])
+
+    def _misread(self, noise: Array, calm: Tensor) -> None:
+        """Give some calm plants one wrong reading that is too small for the gate to catch."""
+        wrong = np.flatnonzero(calm & (self.rng.random(self.batch) < recipe.WRONG))
+        when = self.rng.integers(self.length, size=len(wrong))
+        which = self.rng.integers(len(self.region.y), size=len(wrong))
+        gate = recipe.GATE * self.region.y_scale[which, 0]
+        noise[when, which, wrong] += gate * self.rng.uniform(-1, 1, len(wrong))
 
     def loads(self) -> Array:
         """Where the loads stand, without their noise."""

@@ -116,19 +116,19 @@ class Samples:
             np.where(k < rng.integers(1, 2 * len(k), batch), before, after), problem.setpoints
         )
         s = rng.uniform(-1, 1, (len(c.update), batch))
-        some, spans = plants.draw(model, region, np.zeros(batch), rng), plants.loads(model, region)
+        rigs, spans = plants.draw(model, region, np.zeros(batch), rng), plants.loads(model, region)
         load, u = (
             from_unit(rng.uniform(-1, 1, (len(spans), batch)), spans),
             np.tile(region.u, batch),
         )
-        start = scenarios.at_rest(model, c, some, x, u, load)
+        start = scenarios.at_rest(model, c, rigs, x, u, load)
         # The paper's filter holds the last reading, a step back in time, and the integrator.
-        p = plants.values(model, some, load)
+        p = plants.values(model, rigs, load)
         s[: len(c.y_range)] = to_unit(readings(model, 2 * x - model.step(x, u, p), p), c.y_range)
         reset = np.full(batch, problem.controller.form != "paper")
         start = replace(start, memory=replace(start.memory, s=s), reset=reset)
         self.scenario = scenarios.build(
-            model, region, c, some, start, r, np.tile(load, (len(r), 1, 1)), rng
+            model, region, c, rigs, start, r, np.tile(load, (len(r), 1, 1)), rng
         )
         self.scenario = replace(self.scenario, joined=k[:length, 0] > 0)
         for array in leaves(self.scenario).values():  # read-only: a program copies it only once

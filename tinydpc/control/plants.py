@@ -36,19 +36,19 @@ def given(region: Region, parameters: dict[str, Array], delay: Array, gain: Scal
     return Plants(parameters, tuple(map(int, taps)), lag, offset)
 
 
-def delays(some: Plants) -> Array:
+def delays(rigs: Plants) -> Array:
     """Of each input of each plant, in samples, (nu, batch)."""
-    return np.asarray(np.tensordot(some.taps, some.lag, 1) / some.lag.sum(axis=0))
+    return np.asarray(np.tensordot(rigs.taps, rigs.lag, 1) / rigs.lag.sum(axis=0))
 
 
 def felt(
-    some: Plants, driven: Sequence[Tensor], mean: Tensor, settling: int
+    rigs: Plants, driven: Sequence[Tensor], mean: Tensor, settling: int
 ) -> tuple[Tensor, Tensor]:
     """What the plants feel of u[k], u[k-1], ...; and the next value of its slow mean."""
-    u = sum((some.lag[j] * driven[tap] for j, tap in enumerate(some.taps)), some.offset)
-    if some.boost is None:
+    u = sum((rigs.lag[j] * driven[tap] for j, tap in enumerate(rigs.taps)), rigs.offset)
+    if rigs.boost is None:
         return u, mean
-    return u + some.boost * (u - mean), mean + (u - mean) * (recipe.MEAN_RATE / settling)
+    return u + rigs.boost * (u - mean), mean + (u - mean) * (recipe.MEAN_RATE / settling)
 
 
 def hold(model: models.Model, held: Tensor, x: Tensor, moved: Tensor) -> Tensor:
@@ -196,14 +196,14 @@ def _slewing(model: models.Model, region: Region) -> float:
     return float(np.max(np.ptp(region.wide_u, axis=1) / slew / 2))
 
 
-def unavoidable(model: models.Model, region: Region, some: Plants) -> Array:
+def unavoidable(model: models.Model, region: Region, rigs: Plants) -> Array:
     """How far a unit jump of a load moves a state before the input answers, (nx, loads, batch).
 
     That takes each plant's own delay, the slew and the time to see the jump, which is shorter for a
     measured one. It comes from the linear model alone, and does not depend on the controller.
     """
     nx, nd = len(region.x), region.e.shape[1]
-    delay = delays(some).max(axis=0)
+    delay = delays(rigs).max(axis=0)
     seen = [d.measured for d in model.problem.disturbances.values()] + [False] * len(region.u)
     waits = (
         np.ceil(delay + _slewing(model, region) - 1e-9) + recipe.REACTION - np.array(seen)[:, None]

@@ -69,9 +69,10 @@ def survey(model: models.Model) -> Region:
 
     u_scale, r_scale = np.diff(problem.input_limits) / 2, np.diff(problem.setpoints) / 2
     a, b, c = model.linearise(x, u)
-    scaled = a, b * u_scale.T, c[problem.tracked] / r_scale
-    x_scale, settling = _excursions(problem, *scaled, steady_x - x)
-    x_scale = np.maximum(x_scale, 1e-6 * (1 + np.abs(x)))
+    unit = problem.magnitudes[: len(x)]
+    scaled = a * unit.T / unit, b * u_scale.T / unit, c[problem.tracked] * unit.T / r_scale
+    peak, settling = _excursions(problem, *scaled, (steady_x - x) / unit)
+    x_scale = np.maximum(unit * peak, 1e-6 * (unit + np.abs(x)))
     for i, state in enumerate(problem.states.values()):
         if state.range:
             x_scale[i] = (state.range[1] - state.range[0]) / 2
@@ -130,7 +131,7 @@ def _disturbance_slopes(model: models.Model, x: Array, u: Array) -> Array:
 def _excursions(problem: Problem, a: Array, b: Array, c: Array, x: Array) -> tuple[Array, int]:
     """How far each state strays, and for how many samples, while an LQ regulator brings x to 0.
 
-    b and c are scaled, and a half span of output costs as much as a half span of input.
+    All is scaled, so that a half span of output costs as much as a half span of input.
     """
     if (mode := lq.hidden_mode(a.T, b.T)) is not None:
         raise InputError(

@@ -62,16 +62,16 @@ def units(model: models.Model, region: Region) -> tuple[Scale, Scale, Scale]:
 
 
 def soft_limits(
-    model: models.Model, region: Region, case: Scenario
+    model: models.Model, region: Region, scenario: Scenario
 ) -> tuple[Tensor, Tensor, Scale]:
     """Where the state penalty starts, and what counts as 1 of it.
 
     Each limit moves inwards by `margin` of its distance from the equilibria; more after a reset.
     """
     q, room = model.problem.loss, plants.room(model, region)
-    share = q.margin * (1 + (recipe.AFTER_RESET - 1) * case.start.reset) if q.margin else 0.0
+    share = q.margin * (1 + (recipe.AFTER_RESET - 1) * scenario.start.reset) if q.margin else 0.0
     unit = np.minimum(region.x_scale, plants.clearance(model, region)) if q.scaled else 1.0
-    return case.low + share * room[:, :1], case.high - share * room[:, 1:], unit
+    return scenario.low + share * room[:, :1], scenario.high - share * room[:, 1:], unit
 
 
 def horizon(model: models.Model, region: Region) -> int:
@@ -98,11 +98,11 @@ def ran_away(region: Region, x: Array, share: float = 0.99) -> Tensor:
 
 
 def at_rest(
-    model: models.Model, c: Controller, some: Plants, x: Array, u: Array, load: Array
+    model: models.Model, c: Controller, rigs: Plants, x: Array, u: Array, load: Array
 ) -> State:
     """Loops that have stood at (x, u) for long."""
-    y = readings(model, x, plants.values(model, some, load))
-    past = np.tile(u, (max(*some.taps, 1), 1, 1))
+    y = readings(model, x, plants.values(model, rigs, load))
+    past = np.tile(u, (max(*rigs.taps, 1), 1, 1))
     return State(x, past, u, controller.steady_memory(c, y, u), np.zeros(x.shape[1], bool))
 
 
@@ -115,7 +115,7 @@ def build(
     model: models.Model,
     region: Region,
     c: Controller,
-    some: Plants,
+    rigs: Plants,
     start: State,
     r: Array,
     loads: Array,
@@ -139,5 +139,5 @@ def build(
         noise[:, :ny] = region.noise * rng.normal(size=(length, ny, r.shape[2]))
     low, high = np.hsplit(problem.state_limits, 2)
     return Scenario(
-        some, start, columns[1 : length + 1, :ny], windows, loads[:length], noise, low, high
+        rigs, start, columns[1 : length + 1, :ny], windows, loads[:length], noise, low, high
     )

@@ -241,3 +241,14 @@ class Problem:
         """Each parameter's first guess, and the middle of each disturbance's range."""
         values = {name: np.array(entry.value) for name, entry in self.parameters.items()}
         return values | {name: np.array(np.mean(d.range)) for name, d in self.disturbances.items()}
+
+    @property
+    def magnitudes(self) -> Array:
+        """Of each state and then each input, as a column, so that tiny units do no harm.
+
+        A state with no range is taken to be like the smallest output. None is taken to exceed 1.
+        """
+        outputs = np.abs(self.setpoints).max(axis=1).min()
+        own = {y.state: y.setpoints for y in self.outputs.values()}
+        spans = [x.range or own.get(name) or [outputs] for name, x in self.states.items()]
+        return np.array([[min(np.abs(span).max(), 1)] for span in (*spans, *self.input_limits)])

@@ -37,18 +37,18 @@ def rivals(model: models.Model) -> dict[str, models.Model]:
 def comparison(model: models.Model, controllers: Mapping[str, Controller]) -> Comparison:
     """The integer controllers follow the default steps, with sensor noise; then loads step."""
     problem, region = model.problem, plants.widened(model)
-    r, (cases, some) = run_experiment.steps(problem, region), _mismatches(model, region)
+    r, (cases, rigs) = run_experiment.steps(problem, region), _mismatches(model, region)
     load = plants.loads(model, region).mean(axis=1, keepdims=True)
     x, u = (a.repeat(len(cases), 1) for a in (region.rest, scenarios.first_input(model, region)))
     signals = r[:, :, None].repeat(len(cases), 2), np.tile(load, (len(r), 1, len(cases)))
     runs = {}
     for name, c in controllers.items():
         run = run_experiment.follow(
-            model, region, c, some, (x, u), *signals, np.random.default_rng(0)
+            model, region, c, rigs, (x, u), *signals, np.random.default_rng(0)
         )
         runs[name] = [run_experiment.column(run, i) for i in range(len(cases))]
     singles = (
-        refill(some, {k: a[..., [i]] for k, a in leaves(some).items()}) for i in range(len(cases))
+        refill(rigs, {k: a[..., [i]] for k, a in leaves(rigs).items()}) for i in range(len(cases))
     )
     runs["optimal"] = [_floor(model, region, plant, r, load) for plant in singles]
 
@@ -58,10 +58,10 @@ def comparison(model: models.Model, controllers: Mapping[str, Controller]) -> Co
         for i, case in enumerate(cases)
     }
     names = "".join(f"{name:16}" for name in runs)
-    lines = ["Simulated RMSE (samples outside a limit)", f"  {'':18}{names}lowest RMSE"]
+    lines = ["Simulated RMSE (samples outside a limit)", f"  {'':18}{names}"]
     for case, row in table.items():
         cells = "".join(f"{s['rmse']:.4g} ({s['violations']})".ljust(16) for s in row.values())
-        lines.append(f"  {case:18}{cells}{min(controllers, key=lambda name: row[name]['rmse'])}")
+        lines.append(f"  {case:18}{cells}".rstrip())
     lines.append("Simulated load steps")
     for name, c in controllers.items():
         steps = margins.load_steps(model, region, c)
@@ -77,7 +77,7 @@ def _mismatches(model: models.Model, region: Region) -> tuple[list[str], Plants]
     low, high = spreads.get(name, (1 - gain, 1 + gain))
     factors, delay = np.array([1, low, high, 1]), model.delays[:, None] + [0, 0, 0, 1]
     parameters = {name: model.parameters[name] * factors} if spreads else {}
-    some = plants.given(region, parameters, delay, 1 if spreads else factors)
+    rigs = plants.given(region, parameters, delay, 1 if spreads else factors)
     return ["nominal", f"{name} x{low:.2f}", f"{name} x{high:.2f}", "delay 1"], some
 
 

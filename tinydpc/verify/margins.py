@@ -14,9 +14,7 @@ from tinydpc.control.region import Region
 GAINS = (1.1, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0, 4.0)  # each is tried up and down
 DELAYS = (1, 2, 3, 4, 6, 8, 12, 16, 20)  # samples, on top of the dead time
 KICK = 0.15  # of half an input's span, for three samples
-WINDOWS = (
-    4  # the motion is watched for this many windows after the first, in which the loop settles
-)
+WINDOWS = 4  # for which the motion is watched, after one in which the loop settles
 WINDOW = 3  # settling times, and the dead time
 SHRINKS = 0.75  # a motion that is not yet small is dying out if it shrinks by this much a window
 CHATTER = 0.05  # of an input's span: the swing that counts as small
@@ -42,9 +40,8 @@ def setpoints(model: models.Model, region: Region, along: int) -> Array:
 def measure(model: models.Model, region: Region, c: Controller) -> Margins:
     """Raise the gain and the delay until the motion no longer dies out."""
     problem, nu, levels = model.problem, len(region.u), setpoints(model, region, 5)
-    factors = np.unique(
-        [*GAINS, *np.maximum(problem.verify.gain_margin * np.array([1, recipe.BOOST]), 1)]
-    )
+    asked = max(problem.verify.gain_margin, 1)
+    factors = np.unique([*GAINS, asked, recipe.BOOST * asked])
     delays = np.unique([*DELAYS, max(needed_delay(model), 1)])
     scaled = [
         1 + np.eye(nu)[j] * (f**sign - 1) for f in factors for sign in (1, -1) for j in range(nu)
@@ -58,15 +55,15 @@ def measure(model: models.Model, region: Region, c: Controller) -> Margins:
     before = np.where(kicked, r, np.where(r > middle, *np.hsplit(problem.setpoints, 2)))
     load = plants.loads(model, region).mean(axis=1, keepdims=True).repeat(len(level), axis=1)
     _, holding, _ = model.equilibrium(r, model.parameters, region.x, region.u)
-    some = plants.given(region, {}, model.delays[:, None] + extra[change], gains[:, change])
-    some = replace(some, offset=(1 - gains[:, change]) * holding)  # it is the moves that are scaled
+    rigs = plants.given(region, {}, model.delays[:, None] + extra[change], gains[:, change])
+    rigs = replace(rigs, offset=(1 - gains[:, change]) * holding)  # it is the moves that are scaled
 
     window = _window(model, region)
     k = np.arange((WINDOWS + 1) * window)[:, None, None] - window
     loads = np.tile(load, (len(k), 1, 1))
     loads[window : window + 3, -nu:] += KICK * region.u_scale * kicked
-    start = plants.settle(model, region, some, before, load)[:2]
-    run = run_experiment.follow(model, region, c, some, start, np.where(k < 0, before, r), loads)
+    start = plants.settle(model, region, rigs, before, load)[:2]
+    run = run_experiment.follow(model, region, c, rigs, start, np.where(k < 0, before, r), loads)
     dies = _dies_out(model, run.y, run.u, r, window)
     calm = np.asarray(dies.reshape(len(extra), -1, 2).all(axis=2))
 
@@ -126,18 +123,14 @@ def load_steps(model: models.Model, region: Region, c: Controller) -> list[LoadS
     k = np.arange(5 * window)[:, None, None] - 2 * window
     loads = from_unit(np.where(k < 0, -0.5, 0.5) * np.eye(len(spans), len(names)), spans)
     r = np.tile(region.y[problem.tracked], (len(k), 1, len(names)))
-    some = plants.given(region, {}, np.tile(model.delays[:, None], len(names)))
-    start = plants.settle(model, region, some, r[0], loads[0])[:2]
-    y = run_experiment.follow(model, region, c, some, start, r, loads).y[2 * window - 1 :]
+    rigs = plants.given(region, {}, np.tile(model.delays[:, None], len(names)))
+    start = plants.settle(model, region, rigs, r[0], loads[0])[:2]
+    y = run_experiment.follow(model, region, c, rigs, start, r, loads).y[2 * window - 1 :]
     errors, found = np.abs(y - y[0])[1:, problem.tracked], []
     for i, name in enumerate(names):
         j = int((errors[:, :, i] / np.diff(problem.setpoints).T).max(axis=0).argmax())
         error, output = errors[:, j, i], list(problem.outputs)[problem.tracked[j]]
-        small = max(
-            RECOVERED * error.max(),
-            region.noise[problem.tracked[j], 0],
-            1e-3 * np.ptp(problem.setpoints[j]),
-        )
+        small = max(RECOVERED * error.max(), region.noise[problem.tracked[j], 0])
         last = np.flatnonzero(error > small).max(initial=-1) + 1
         seconds = last * c.period if last < len(error) else None
         found.append(LoadStep(name, np.ptp(spans[i]) / 2, output, error.max(), seconds))
@@ -151,7 +144,7 @@ def holds_heavy_load(model: models.Model, region: Region, c: Controller) -> bool
     r = from_unit(np.where(k < 2, -1, 1) * np.array([1, 1, -1, -1]), problem.setpoints)
     loads = np.tile(plants.loads(model, region).mean(axis=1, keepdims=True), (len(k), 1, 4))
     loads[:, -nu:] = np.minimum(k, 1) * plants.heavy_load(model, region) * [1, -1, 1, -1]
-    some = plants.given(region, {}, np.tile(model.delays[:, None], 4))
-    start = plants.settle(model, region, some, r[0], loads[0])[:2]
-    run = run_experiment.follow(model, region, c, some, start, r, loads)
+    rigs = plants.given(region, {}, np.tile(model.delays[:, None], 4))
+    start = plants.settle(model, region, rigs, r[0], loads[0])[:2]
+    run = run_experiment.follow(model, region, c, rigs, start, r, loads)
     return bool(_dies_out(model, run.y, run.u, r[-1], window).all())

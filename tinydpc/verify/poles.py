@@ -20,13 +20,13 @@ def of(model: models.Model, region: Region, c: Controller, r: Array) -> Array:
     r = (
         0.999 * r + 0.001 * region.y[model.problem.tracked]
     )  # off the corner of the reference's clip
-    some = plants.given(region, {}, np.tile(model.delays[:, None], count))
+    rigs = plants.given(region, {}, np.tile(model.delays[:, None], count))
     load = plants.loads(model, region).mean(axis=1, keepdims=True).repeat(count, axis=1)
-    x, u, _ = plants.settle(model, region, some, r, load)
-    rest = scenarios.at_rest(model, c, some, x, u, load)
+    x, u, _ = plants.settle(model, region, rigs, r, load)
+    rest = scenarios.at_rest(model, c, rigs, x, u, load)
     rest = replace(rest, memory=replace(rest.memory, innovation=1 + rest.memory.innovation))
     signals = (np.tile(a, (c.preview + 2, 1, 1)) for a in (r, load))
-    scenario = scenarios.build(model, region, c, some, rest, next(signals), next(signals), None)
+    scenario = scenarios.build(model, region, c, rigs, rest, next(signals), next(signals), None)
 
     # The loop's state, as one vector of scaled deviations from that rest.
     scales: dict[str, Scale] = {

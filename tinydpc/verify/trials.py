@@ -59,9 +59,8 @@ def run(model: models.Model, region: Region, c: Controller, rng: np.random.Gener
         end = (part + 1) * length
         text = f"{what}, {(end - length + k + 1) * c.period:.4g} s into a run"
         plant = _describe(model, scenario, i, k)
-        return Incident(
-            severity, f"{text}, {plant}", (end - len(r)) * c.period, Run(r, y, u, x, 0 * r)
-        )
+        began = (end - len(r)) * c.period
+        return Incident(severity, f"{text}, {plant}", began, Run(r, y, u, x, 0 * r))
 
     for part in range(BUSY + 3 + PATIENCE * region.settling // length):
         scenario = episodes.draw(still=part >= BUSY)
@@ -88,23 +87,18 @@ def run(model: models.Model, region: Region, c: Controller, rng: np.random.Gener
             reachable = plants.settle(model, region, scenario.plants, *last, SPARE)[2]
         if part > BUSY:
             error = np.nan_to_num((now.y - scenario.r) / (2 * region.y_scale), nan=1e3)
-            offset = reachable * np.abs(error.mean(axis=0))[problem.regulated].max(
-                axis=0, initial=0
-            )
+            offset = reachable * abs(error.mean(axis=0))[problem.regulated].max(axis=0, initial=0)
             swing = error.std(axis=0) - SIGMAS * region.noise / (2 * region.y_scale)
-            swing = reachable * swing[problem.tracked].max(axis=0)
+            swing = swing[problem.tracked].max(axis=0)
             if max(offset.max(), swing.max()) <= allowed / 2 and episodes.now.hold.max() <= -length:
                 break
 
     worst = np.maximum(offset, swing) + 1e3 * lost
     i = int(worst.argmax())
-    what = f"an output was {offset[i]:.2%} of its span off and moved by {max(swing[i], 0):.2%}"
+    what = f"the last error was {offset[i]:.2%} of the span, with a swing of {max(swing[i], 0):.2%}"
     restless = incident(worst[i], "the plant had run away" if lost[i] else what, i, length - 1)
-    kept = ~broken & ~lost
-    moving = (swing > allowed) & ~lost
-    return Trials(
-        kept, kept & passed, lost, offset, moving, float(np.mean(costs)), nearest, restless
-    )
+    kept, moving, cost = ~broken & ~lost, (swing > allowed) & ~lost, float(np.mean(costs))
+    return Trials(kept, kept & passed, lost, offset, moving, cost, nearest, restless)
 
 
 def _runs(criteria: Verify) -> int:
@@ -117,14 +111,12 @@ def _runs(criteria: Verify) -> int:
 
 def _describe(model: models.Model, scenario: scenarios.Scenario, i: int, k: int) -> str:
     """Plant i at sample k, in words."""
-    some, problem = scenario.plants, model.problem
-    factors = {name: a[i] / model.parameters[name] for name, a in some.parameters.items()}
+    rigs, problem, loads = scenario.plants, model.problem, scenario.loads[k, :, i]
+    factors = {name: a[i] / model.parameters[name] for name, a in rigs.parameters.items()}
     parts = [f"{name} x{factor:.2f}" for name, factor in factors.items() if abs(factor - 1) > 0.005]
+    parts += [f"{name} = {loads[j]:.3g}" for j, name in enumerate(problem.disturbances)]
     for j, name in enumerate(problem.inputs):
-        gain, load = some.lag[:, j, i].sum(), scenario.loads[k, j - len(problem.inputs), i]
-        delay = plants.delays(some)[j, i]
-        parts.append(f"{name} x{gain:.2f} {load:+.2g} and {delay:.3g} sample(s) late")
-    parts += [
-        f"{name} = {scenario.loads[k, j, i]:.3g}" for j, name in enumerate(problem.disturbances)
-    ]
+        gain, load = rigs.lag[:, j, i].sum(), loads[j - len(problem.inputs)]
+        seconds = plants.delays(rigs)[j, i] * problem.period
+        parts.append(f"{name} acting x{gain:.2f}, offset by {load:+.2g} and {seconds:.3g} s late")
     return "on a plant with " + ", ".join(parts)

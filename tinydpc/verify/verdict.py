@@ -19,6 +19,10 @@ from tinydpc.verify.trials import Incident, Trials
 CAVEAT = (
     "This is evidence from simulations of the model. It is not a proof, nor a test on hardware."
 )
+EXCUSED = (
+    "a state passed a limit just after a load jumped or a hold ended. That is not counted, as far "
+    "as docs/verification.md explains."
+)
 
 
 @dataclass(frozen=True)
@@ -58,11 +62,7 @@ class Verdict:
         shown = [t.nearest, None if self.worst is t.nearest else self.worst]
         notes = [f"Worst run: {incident.text}." for incident in shown if incident]
         if t.excused.any():
-            notes.append(
-                f"In {t.excused.sum()} more run(s) a limit was passed where it is not judged: "
-                "by no more than a load's jump does before the input can answer, or by a speed on "
-                "the release from a hold."
-            )
+            notes.append(f"In {t.excused.sum()} more run(s) {EXCUSED}")
         notes += [f"Load step: {step}." for step in self.load_steps]
         lines = [
             textwrap.fill(n, 100, initial_indent="  ", subsequent_indent="    ")
@@ -96,7 +96,9 @@ def examine(
         Check(
             "limits kept",
             share >= criteria.limits_kept,
-            f"{kept} of {runs} runs; at least {share:.1%} at {criteria.confidence:.0%} confidence",
+            f"{kept} of {runs} runs; at least {share:.1%} at {criteria.confidence:.0%} confidence"
+            if t.nearest
+            else "the problem declares no limits on its states",
             f">= {criteria.limits_kept:.1%}",
         ),
         Check(
