@@ -17,7 +17,7 @@ import numpy as np
 
 from tinydpc import models
 from tinydpc.arrays import Array, Tensor
-from tinydpc.control import lq, recipe
+from tinydpc.control import lq, plants, recipe
 from tinydpc.control.region import Region
 from tinydpc.errors import InputError
 
@@ -90,8 +90,10 @@ def design(model: models.Model, region: Region) -> Observer:
     c = np.block([[c, entry[nx:]], [np.zeros((nm, nx + ny)), np.eye(nm)]])
 
     n = nx + ny  # m is read without noise, so only x and d need a filter
-    drift = np.repeat([recipe.STATE_NOISE, recipe.LOAD_NOISE], [nx, ny]) / region.settling
-    sensor = np.maximum(region.noise / region.y_scale, recipe.LEAST_NOISE)[:, 0]
+    drift = np.repeat([recipe.STATE_NOISE, recipe.LOAD_NOISE], [nx, ny])
+    drift /= region.settling + model.delays.max()
+    mistimed = recipe.TIMING * plants.delay_errors(model).max() / region.settling
+    sensor = np.maximum(region.noise / region.y_scale, max(recipe.LEAST_NOISE, mistimed))[:, 0]
     gain = lq.kalman(a[:n, :n], c[:ny, :n], np.diag(drift**2), np.diag(sensor**2))
     return Observer(
         nx=nx,

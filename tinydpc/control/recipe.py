@@ -45,6 +45,7 @@ PREVIEW_PARTS = 6  # the preview enters as this many means; more cost cycles and
 GATE, GATE_SIGMAS = 0.025, 8  # a wild innovation exceeds this share of y's scale, and of its noise
 STATE_NOISE, LOAD_NOISE = 0.03, 0.15  # the observer's first guess: scales in a settling time
 LEAST_NOISE = 1e-3  # of y's scale: a sensor is never taken to be better, since the model is not
+TIMING = 0.1  # an error of one settling time in the dead time counts as this much noise
 LEAST_LOAD = 0.25  # scales of d beyond those of the random plants at rest, for their transients
 USUAL_INNOVATION = 0.2  # of y's scale, in a large move on a plant that differs from the model
 THRESHOLD = 0.1  # the size of the first thresholds, small so that most neurons start out active

@@ -78,7 +78,7 @@ def _mismatches(model: models.Model, region: Region) -> tuple[list[str], Plants]
     factors, delay = np.array([1, low, high, 1]), model.delays[:, None] + [0, 0, 0, 1]
     parameters = {name: model.parameters[name] * factors} if spreads else {}
     rigs = plants.given(region, parameters, delay, 1 if spreads else factors)
-    return ["nominal", f"{name} x{low:.2f}", f"{name} x{high:.2f}", "delay 1"], some
+    return ["nominal", f"{name} x{low:.2f}", f"{name} x{high:.2f}", "delay 1"], rigs
 
 
 def _floor(model: models.Model, region: Region, plant: Plants, r: Array, load: Array) -> Run:
