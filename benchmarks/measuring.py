@@ -46,8 +46,10 @@ def timed(command: Sequence[str | Path], transcript: Path) -> Cost:
     return Cost(*map(float, figures.split()))
 
 
+def markdown_row(cells: Iterable[object]) -> str:
+    """None is an empty cell."""
+    return f"| {' | '.join('' if cell is None else str(cell) for cell in cells)} |"
+
+
 def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A table in which None is an empty cell."""
-    cells = [["" if cell is None else str(cell) for cell in row] for row in rows]
-    lines = [header, ["---"] * len(header), *cells]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join(map(markdown_row, [header, ["---"] * len(header), *rows]))

@@ -8,19 +8,19 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.measuring import CLI, CommandFailed, Cost, markdown, timed
+from benchmarks.measuring import CLI, CommandFailed, Cost, markdown, markdown_row, timed
 from benchmarks.plants import heater
 from benchmarks.plants.loop import write_log
 from tinydpc import ROOT, artifacts
 
 INTERFACES = ("make", "cli", "python")
-STEPS = 6  # a step costs the same however many follow
+STEPS = 2  # a step costs the same however many follow
 AERO, HEATER = (
     f"base = '{ROOT / 'examples' / name / 'problem.toml'}'\n" for name in ("aeropendulum", "heater")
 )
@@ -29,9 +29,14 @@ inputs.valve = { limits = [0, 100], slew = 2 }
 outputs.temperature = { setpoints = [40, 70] }
 """
 DELAYED = HEATER + "inputs.valve.dead_time = {{ value = {}, fixed = true }}\n"
-# A brief training cannot meet the usual criteria. It would be followed by further rounds, in a
-# number that differs from case to case, and make would not export it. Every check still runs.
-LENIENT = "verify.limits_kept = 0\nverify.offset = 10\nverify.gain_margin = 0.75\n"
+# A brief training cannot meet the usual criteria, and further rounds would follow, in a number that
+# differs from case to case. So the law stays near its stable start, and every check runs but is lax.
+LENIENT = """train.rate = 1e-6
+verify.limits_kept = 0
+verify.offset = 10
+verify.gain_margin = 0.75
+verify.delay_margin = 0
+"""
 
 
 @dataclass(frozen=True)
@@ -95,9 +100,12 @@ except errors.JobError as error:
 def command(interface: str, stage: str, file: Path, options: dict[str, str]) -> list[str | Path]:
     if interface == "make":
         return ["make", stage, f"PROBLEM={file}", *(f"{k.upper()}={v}" for k, v in options.items())]
+    flags = {"unverified": True} if stage == "export" else {}
     if interface == "cli":
-        return [*CLI, stage, file, *(f"--{key}={value}" for key, value in options.items())]
-    return [sys.executable, "-c", PYTHON.format(stage=stage, file=str(file), options=options)]
+        given = [f"--{key}={value}" for key, value in options.items()]
+        return [*CLI, stage, file, *given, *(f"--{flag}" for flag in flags)]
+    call = PYTHON.format(stage=stage, file=str(file), options=options | flags)
+    return [sys.executable, "-c", call]
 
 
 class Bench:
@@ -129,16 +137,21 @@ class Bench:
     def after(self, stage: str, size: Size) -> Path:
         """An OUT in which `identify` or `train` has run, for this case or for an earlier one."""
         if (key := self._key(stage, size)) not in self.done:
-            self.run(stage, size, "cli", "sim" if stage == "identify" else "")
+            self.run(stage, replace(size, later=""), "cli", "sim" if stage == "identify" else "")
         return self.done[key]
 
     @staticmethod
     def _key(stage: str, size: Size) -> tuple[str, str]:
         return stage, size.plant + ("" if stage == "identify" else size.training)
 
-    def measure(self, case: Case, size: Size, interfaces: Iterable[str]) -> dict[str, Any]:
-        costs = {name: asdict(self.run(case.stage, size, name, case.port)) for name in interfaces}
+    def measure(self, case: Case, size: Size, interfaces: Sequence[str]) -> dict[str, Any]:
         label = size.label
+        if case.stage == "export" and "make" in interfaces and len(interfaces) > 1:
+            verdict = artifacts.load(self.after("train", size) / "verification.json")
+            if not verdict["passed"]:  # make has no --unverified
+                interfaces = [name for name in interfaces if name != "make"]
+                label += ", unverified and so not through make"
+        costs = {name: asdict(self.run(case.stage, size, name, case.port)) for name in interfaces}
         if case.stage == "train":  # further rounds add to the steps that were asked for
             history = artifacts.load(self.after("train", size) / "policy.json")["history"]
             label += f", {history[-1][0]} steps"
@@ -154,30 +167,30 @@ def measure(
     """For each case, the costs at its two sizes. The controllers are of no use, and are deleted."""
     transcript, results = folder / "stages.txt", {}
     transcript.write_text("")
+    print(
+        f"Seconds are through {' / '.join(interfaces)}, each in a new process, and MB is the "
+        "highest peak. CPU is the mean of their processor seconds, and the ratio is of those. "
+        "Training is cut short and verified on 10 runs, so its fixed costs weigh more than usual.\n"
+    )
+    header = ["Case", "Usual", "s", "CPU", "MB", "Tenfold", "s", "CPU", "MB", "Ratio"]
+    print(markdown(header, []), flush=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         bench = Bench(Path(scratch).resolve(), transcript, steps)
         for name in cases:
-            print(f"Timing {name}", file=sys.stderr)
             results[name] = [bench.measure(CASES[name], s, interfaces) for s in CASES[name].sizes]
-    print(
-        f"Seconds are through {' / '.join(interfaces)}, each in a new process, and MB is the "
-        "highest peak. The ratio is of CPU time. Training is cut short and verified on 10 runs, "
-        f"so its fixed costs weigh more than in a full one.\n\n{table(results)}"
-    )
+            print(markdown_row([name, *_cells(results[name])]), flush=True)
     return {"stages": results}
 
 
-def table(results: dict[str, Any]) -> str:
-    rows = []
-    for name, sizes in results.items():
-        row, cpu = [name], []
-        for size in sizes:
-            costs = size["costs"].values()
-            seconds = " / ".join(f"{cost['seconds']:.1f}" for cost in costs)
-            row += [size["size"], seconds, f"{max(cost['megabytes'] for cost in costs):.0f}"]
-            cpu.append(sum(cost["cpu_seconds"] for cost in costs))
-        rows.append([*row, f"{cpu[1] / cpu[0]:.1f}"])
-    return markdown(["Case", "Usual", "s", "MB", "Tenfold", "s", "MB", "Ratio"], rows)
+def _cells(sizes: list[dict[str, Any]]) -> list[str]:
+    cells, cpu = [], []
+    for size in sizes:
+        costs = size["costs"].values()
+        seconds = " / ".join(f"{cost['seconds']:.1f}" for cost in costs)
+        cpu.append(np.mean([cost["cpu_seconds"] for cost in costs]))
+        peak = max(cost["megabytes"] for cost in costs)
+        cells += [size["size"], seconds, f"{cpu[-1]:.1f}", f"{peak:.0f}"]
+    return [*cells, f"{cpu[1] / cpu[0]:.1f}"]
 
 
 def main() -> None:

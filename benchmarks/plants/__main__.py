@@ -71,7 +71,7 @@ def measure(name: str, folder: Path, seed: int, steps: int | None) -> Result:
     stages = (["identify", *logs], ["train", f"--seed={seed}"], ["export", "--unverified"])
     costs = [timed([*CLI, *stage, file, f"--out={out}"], folder / "output.txt") for stage in stages]
     verified = artifacts.load(out / "verification.json")["passed"]
-    ours = truth.score(Exported(out / ("c" if verified else "unverified/c")))
+    ours = truth.score(Exported(out / "c"))
     baseline = truth.score(truth.baseline())
     rows = [Row(figure, ours[key], baseline[key]) for key, figure in truth.figures.items()]
     return Result(rows, verified, sum(c.seconds for c in costs), sum(c.cpu_seconds for c in costs))
