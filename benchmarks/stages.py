@@ -1,6 +1,7 @@
 """Time each stage through make, the CLI and Python, at its usual size and at ten times it.
 
-Prints a Markdown table. What the commands print is in OUT/stages.txt.
+The plant is the heater, or for experiments the aeropendulum. Prints a Markdown table.
+What the commands print is in OUT/stages.txt.
 """
 
 import argparse
@@ -30,7 +31,7 @@ outputs.temperature = { setpoints = [40, 70] }
 """
 DELAYED = HEATER + "inputs.valve.dead_time = {{ value = {}, fixed = true }}\n"
 # A brief training cannot meet the usual criteria, and further rounds would follow, in a number that
-# differs from case to case. So the law stays near its stable start, and every check runs but is lax.
+# differs from case to case. So the law stays near its start, and every check runs but is lax.
 LENIENT = """train.rate = 1e-6
 verify.limits_kept = 0
 verify.offset = 10
@@ -44,7 +45,7 @@ class Size:
     """Lines of a problem file, apart by the first stage that depends on them."""
 
     label: str
-    plant: str = AERO
+    plant: str = DELAYED.format(20)
     training: str = ""
     later: str = ""
     samples: int = 0  # in each of two logs of the simulated heater, for `identify`
@@ -65,13 +66,10 @@ def _training(key: str, *values: object) -> list[Size]:
     return [Size(f"{key} = {value}", training=f"{key} = {value}\n") for value in values]
 
 
-def _later(key: str, *values: object) -> list[Size]:
-    return [Size(f"{key} = {value}", later=f"{key} = {value}\n") for value in values]
-
-
 DEAD_TIMES = [Size(f"{n} samples of dead time", DELAYED.format(n)) for n in (20, 200)]
-WEIGHTS = _training("controller.hidden", [20, 12], [80, 58])
-HOLDS = _later("experiment.hold", 5, 50)
+WEIGHTS = _training("controller.hidden", [20, 12], [64, 48])
+RUNS = [Size(f"{n:,} runs", later=f"verify.runs = {n}\n") for n in (2000, 20_000)]
+HOLDS = [Size(f"nine levels of {n} s", AERO, later=f"experiment.hold = {n}\n") for n in (5, 50)]
 CASES = {
     "identify-length": Case("identify", _logs(HEATER)),
     "identify-no-equations": Case("identify", _logs(NO_EQUATIONS)),
@@ -79,7 +77,7 @@ CASES = {
     "train-batch": Case("train", _training("train.batch", 256, 2560)),
     "train-horizon": Case("train", _training("train.horizon", 60, 600)),
     "train-weights": Case("train", WEIGHTS),
-    "verify-runs": Case("verify", _later("verify.runs", 2000, 20_000)),
+    "verify-runs": Case("verify", RUNS),
     "verify-dead-time": Case("verify", DEAD_TIMES),
     "export-weights": Case("export", WEIGHTS),
     "export-dead-time": Case("export", DEAD_TIMES),
