@@ -21,7 +21,6 @@ TEMPLATES = Path(cost.__file__).with_name("templates")
 KERNELS = {"fast": kernel_fast, "compact": kernel_compact}
 BANNER = "/* Written by tinydpc export, which replaces this file when it runs again. */"
 UNVERIFIED = "/* UNVERIFIED: this controller has not passed verification. Keep it off a plant. */"
-ERROR_TARGET = 0.002  # of the input range
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,6 @@ class Report(cost.Needs):
             f"  step   {self.cycles:,} cycles, {time}",
             f"Sampled error against floating point: {self.sampled_error:.3%} of the input range",
         ]
-        if self.sampled_error > ERROR_TARGET:
-            lines.append(f"  That is above {ERROR_TARGET:.1%}; smaller weights would round better.")
         return "\n".join(lines)
 
 

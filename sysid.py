@@ -25,6 +25,7 @@ OPENING = 50  # samples that may choose a simulation's first state; also the lon
 HELD_OUT = 0.25  # the share of the last record that validates when no other is given
 WORTHWHILE = 0.98  # a dead time or a standing load must shrink the errors to this share
 ANOTHER_STATE = 0.95  # and a higher order, those on the last quarter to this
+TIED = 0.99  # of two fits, the one further from the guesses must shrink the errors to this share
 CONTRADICTED = 0.7  # a sign is wrong if the opposite one shrinks the errors to this share
 UNSTABLE = 10  # e-foldings within the log, beyond which a plant cannot have been left alone
 FAR = 30  # spreads of the errors, beyond which a lone sample is wild
@@ -78,6 +79,27 @@ def fit(model: models.Model, data: Sequence[Record]) -> Found:
         starts = [each.at({name: 0.0}) for each in starts]
         without = _best(predictor, starts, [k for k in found.free if k != name], found.filtered)
         found = _preferred(without, found)
+    return _nearest(found, [afresh, guessed.point, suggested.point]) if problem.plant else found
+
+
+def _nearest(found: Found, starts: list[Point]) -> Found:
+    """Of distinct fits that are equally good, such as two lags swapped, that nearest the guesses.
+
+    It keeps the other as its `rival`. The starts are tried with the dead times that were found.
+    """
+    entries = found.predictor.model.problem.parameters
+    late = {k: v for k, v in found.point.values.items() if k.startswith("dead_time.")}
+
+    def distance(each: Found) -> float:
+        pairs = [(each.point.values[name], entry.value) for name, entry in entries.items()]
+        return sum(abs(a - b) / (abs(a) + abs(b)) for a, b in pairs if b)
+
+    for start in (each for each in starts if evidence.differing(found, each)):
+        other = descend(found.predictor, start.at(late), found.free, found.filtered)
+        if evidence.differing(found, other.point) and _preferred(other, found, TIED) is other:
+            near, far = sorted([found, other], key=distance)
+            tied = _preferred(found, other, TIED) is found
+            return replace(near, rival=far.point) if tied else other
     return found
 
 

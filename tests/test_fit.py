@@ -11,11 +11,12 @@ from scipy import linalg, signal
 
 from tinydpc import models, sysid
 from tinydpc.errors import InputError
-from tinydpc.fit import predictor
+from tinydpc.fit import evidence, predictor
 from tinydpc.logs import records
 from tinydpc.logs.records import Record
 
 MOTOR = "def plant(x, u, p): return [x[1], (p.gain * u[0] - x[1]) / p.lag]"
+TWO_LAGS = "def plant(x, u, p): return [(x[1] - x[0]) / p.lag, (p.gain * u[0] - x[1]) / p.first]"
 NO_EQUATIONS = "period = 0.1\ninputs.u.limits = [-2, 2]\noutputs.y.setpoints = [-1, 1]"
 
 
@@ -197,6 +198,33 @@ def test_an_output_that_another_sensor_foretells_is_still_explained(write_proble
     y = np.c_[respond(u, np.convolve([20, 1], [0.7, 1])), respond(u) / 1.5]
     record = Record("log", y + [0.005, 0.001] * rng.normal(size=y.shape), u[:, None])
     assert identify(p, record).model.parameters["lag"] == pytest.approx(20, rel=0.03)
+
+
+@pytest.mark.parametrize("guesses", [(0.3, 2.5), (2.5, 0.3)])
+def test_two_lags_in_series_keep_the_order_of_their_guesses(write_problem, guesses):
+    rng = np.random.default_rng(0)
+    u = steps(rng)
+    record = log(rng, respond(u, np.convolve([0.4, 1], [1.6, 1]), late=5), u)
+    changes = "states.v = {{}}\nparameters.lag.value = {}\nparameters.first = {}".format(*guesses)
+    p = write_problem(changes, TWO_LAGS)
+    values = sysid.fit(models.build(p), [record]).point.values
+    expected = (0.4, 1.6) if guesses[0] < guesses[1] else (1.6, 0.4)
+    assert (values["lag"], values["first"]) == pytest.approx(expected, rel=0.05)
+
+    swapped = models.build(p, {"gain": 1.5, "lag": expected[1], "first": expected[0]})
+    start = sysid.fit(replace(swapped, dead_time={"u": 0.5}), [record])
+    found = sysid._nearest(
+        start, [start.point.at(dict(zip(("lag", "first"), guesses, strict=True)))]
+    )
+    assert found.point.values["lag"] == pytest.approx(expected[0], rel=0.05)
+    assert found.rival.values["lag"] == pytest.approx(expected[1], rel=0.05)
+    assert any("The log fits as well with lag = " in note for note in evidence.verdict(found)[2])
+
+
+def test_a_disturbance_in_other_units_is_shown_beside_its_range(write_problem):
+    p = write_problem("disturbances.wind = { range = [1, 2], measured = true }")
+    with pytest.raises(InputError, match=r"wind runs from 90 to 90, outside its range \[1.0, 2.0]"):
+        identify(p, replace(lag_log(), d=np.full((600, 1), 90.0)))
 
 
 def test_a_guess_of_the_wrong_sign_is_named(write_problem):

@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.special import chdtri
 
 from tinydpc.arrays import Array
-from tinydpc.fit.predictor import WILD, Predictor
+from tinydpc.fit.predictor import WILD, Point, Predictor
 from tinydpc.fit.search import Found, bounds, descend, loss
 from tinydpc.logs.records import filled, spread
 
@@ -117,6 +117,17 @@ def standard_errors(found: Found) -> tuple[dict[str, float | None], list[list[st
     return {name: None if unknown else error for name, error, unknown in told}, groups
 
 
+def differing(found: Found, other: Point) -> dict[str, float]:
+    """The other point's parameters that are over 5 standard errors and 10 % from the fit's."""
+    errors, own = standard_errors(found)[0], found.point.values
+    return {
+        name: other.values[name]
+        for name in found.predictor.model.problem.parameters
+        if abs(other.values[name] - own[name])
+        > max(5 * (errors.get(name) or np.inf), 0.1 * abs(own[name]))
+    }
+
+
 def verdict(found: Found) -> tuple[dict[str, Any], dict[str, float | None], list[str]]:
     """The verdict's entries in model.json, the standard errors, and sentences on both."""
     problem, values = found.model.problem, found.point.values
@@ -131,6 +142,12 @@ def verdict(found: Found) -> tuple[dict[str, Any], dict[str, float | None], list
         for *first, last in groups
         if {*first, last} <= errors.keys()
     ]
+    if found.rival:
+        other = ", ".join(f"{k} = {v:.4g}" for k, v in differing(found, found.rival).items())
+        notes.append(
+            f"The log fits as well with {other}. The fit nearer your guesses was kept, but states "
+            "that are not measured may differ; give `bounds` to settle it."
+        )
     free = {name: entry for name, entry in own.items() if name in errors}
     room = {k: np.abs(np.subtract(bounds(free[k]), values[k])).min() for k in free}
     near = {k: 0.03 * min(errors[k] or np.inf, abs(free[k].value) or 1) for k in free}

@@ -37,6 +37,7 @@ class Found:
     errors: Array  # (row, ny); NaN where the log has no sample
     table: Array  # the weighted errors, then their slopes in each free value
     sizes: Array  # the units of those slopes
+    rival: Point | None = None  # other parameters that fit as well
 
     @property
     def model(self) -> models.Model:

@@ -97,12 +97,14 @@ def check(problem: Problem, records: Sequence[Record], moving: bool = True) -> N
 
     A record that only validates need not have `moving` inputs: a step response will do.
     """
+    spans = {name: f"limits {list(entry.limits)}" for name, entry in problem.inputs.items()}
+    spans |= {name: f"range {list(problem.disturbances[name].range)}" for name in problem.measured}
     for record in records:
         excess, given = _excess(problem, record), np.hstack([record.u, record.d])
-        for i, name in enumerate([*problem.inputs, *problem.measured]):
+        for i, (name, span) in enumerate(spans.items()):
             if np.mean(excess[:, i] > 1) > DAMAGED:
                 raise InputError(
-                    f"{_extent(record, name, given[:, i])}, outside its limits in the problem. "
+                    f"{_extent(record, name, given[:, i])}, outside its {span} in the problem. "
                     "Are the columns swapped, or the units different?"
                 )
         whole = np.sum(np.isfinite(record.y) & np.all(excess <= 1, axis=1)[:, None], axis=0).min()
