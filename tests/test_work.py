@@ -159,6 +159,11 @@ def test_a_problem_without_equations_goes_from_a_log_to_a_run(project, write_pro
         commands.identify()
     assert commands.run(data="log.csv")["samples"] == 200
     assert (project / "build/c/dpc.c").exists()
+    model = artifacts.load(project / "build/model.json")
+    model["linear"]["matrix"] = [row[1:] for row in model["linear"]["matrix"]]
+    artifacts.save(project / "build/model.json", model)
+    with pytest.raises(InputError, match="model.json is damaged"):
+        commands.train()
 
 
 def test_a_refused_fit_is_shown_and_spoils_nothing(project, capsys):
@@ -261,6 +266,14 @@ def test_a_failed_controller_never_replaces_good_c_unasked(
     assert "UNVERIFIED" in (verified / "c/dpc.h").read_text()
     write_problem(TINY)
     assert main(["export"]) == 0 and contents(verified / "c") == good
+
+
+def test_a_header_and_source_that_were_edited_are_kept_as_a_pair(verified):
+    for path in verified.glob("c/dpc.*"):
+        path.write_text(path.read_text() + "/* mine */")
+    edited = contents(verified / "c")
+    commands.export()
+    assert contents(verified / "history/0001") == edited
 
 
 def test_a_recording_does_not_replace_the_user_s_log(project):
@@ -454,6 +467,8 @@ def test_no_edit_of_a_stored_file_gives_a_raw_error(verified, name):
     [
         ("model.json", "parameters", "gain", "2,0"),
         ("model.json", "parameters", "gain", float("nan")),
+        ("model.json", "standard_errors", "gain", "small"),
+        ("model.json", "dead_time", "u", -0.3),
         ("policy.json", "controller", "update", [[0.5]]),
         ("policy.json", "controller", "activation", "elu"),
         ("policy.json", "controller", "u_safe", [None]),

@@ -15,19 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tinydpc import (
-    ROOT,
-    artifacts,
-    codegen,
-    device,
-    dpc,
-    files,
-    logs,
-    models,
-    plots,
-    run_experiment,
-    sysid,
-)
+from tinydpc import artifacts, codegen, device, dpc, files, models, plots, run_experiment, sysid
 from tinydpc.aeroshield import board
 from tinydpc.aeroshield.board import VIRTUAL
 from tinydpc.arrays import Array
@@ -35,9 +23,9 @@ from tinydpc.artifacts import Document, policies, sources
 from tinydpc.artifacts.policies import Stored
 from tinydpc.control.region import Region, survey
 from tinydpc.errors import InputError, JobError
-from tinydpc.logs import records, tables
+from tinydpc.logs import read_log, read_reference, records, tables
 from tinydpc.logs.runs import Run
-from tinydpc.problem import Problem, check_memory, load
+from tinydpc.problem import EXAMPLES, Problem, check_memory, load
 from tinydpc.problem.schema import nearest
 from tinydpc.problem.settings import Identify
 from tinydpc.verify.compare import comparison, rivals
@@ -50,7 +38,7 @@ RECORDED = ("identification.csv", "validation.csv")
 
 def init(folder: Where, example: str = "starter") -> Path:
     """Copy an example into a new folder, and return its problem file."""
-    known = sorted(path.parent.name for path in ROOT.glob("examples/*/problem.toml"))
+    known = sorted(path.parent.name for path in EXAMPLES.glob("*/problem.toml"))
     if example not in known:
         raise InputError(f"there is no example {example}; {nearest(example, known)}")
     folder, names = Path(folder), ("plant.py", "problem.toml")
@@ -59,7 +47,7 @@ def init(folder: Where, example: str = "starter") -> Path:
             raise InputError(f"{folder / name} exists; choose another folder")
     folder.mkdir(parents=True, exist_ok=True)
     for name in names:  # they are the user's from now on, so no ledger lists them
-        shutil.copyfile(ROOT / "examples" / example / name, folder / name)
+        shutil.copyfile(EXAMPLES / example / name, folder / name)
     print(f"Wrote plant.py and problem.toml in {folder}. Next: tinydpc run {folder}")
     return folder / "problem.toml"
 
@@ -89,9 +77,9 @@ def identify(
     given = dict(validate=validate, columns=columns, validate_columns=validate_columns, rows=rows)
     given = {key: value for key, value in given.items() if value is not None}
 
-    if data:
+    if data:  # the user's logs
         choice, recorded = sources.OPTIONS | given | {"data": data}, {}
-    elif old and recorded.get("port") not in VIRTUAL and (keep or port is None):
+    elif old and recorded.get("port") not in VIRTUAL and (keep or port is None):  # as before
         if not (known := sources.find(old["logs"], out)):
             if given or not current:
                 raise InputError(f"a log of {path} is gone or has changed; give --data or --port")
@@ -103,7 +91,7 @@ def identify(
         raise InputError("--validate, --columns and --rows need a log to fit: give --data")
     elif keep and current:
         return _up_to_date(path, old)
-    else:
+    else:  # two new experiments
         port = board.choose_port(p, port)
         seed = recorded.get("seed", 0) if seed is None else seed
         recorded = {"port": port, "seed": seed, "rig": artifacts.rig_digest(p)}
@@ -203,6 +191,8 @@ def experiment(
         raise InputError("only a real board has a potentiometer to turn; name its port")
     if rig and port not in VIRTUAL:
         raise InputError("--rig chooses the plant behind a virtual port, not a real one")
+    if seed is not None and port not in VIRTUAL:
+        print("The seed has no effect on an experiment with a real rig.")
     region = survey(models.for_control(stored.plant))
     r = _reference(p, region, None if knob else reference)
     rig, plant = _stand_in(stored, port, rig)
@@ -255,7 +245,7 @@ def restore(folder: Where, *, out: Where = "build") -> None:
     """Put the model, policy and verdict of a folder in OUT/history back in place."""
     artifacts.load(Path(folder) / "model.json")
     files.claim(Path(out))
-    files.copy_results(Path(folder), Path(out))
+    files.copy(Path(folder), files.RESULTS, Path(out))
     print(f"Restored {folder} to {out}.")
 
 
@@ -295,7 +285,7 @@ def _fit(p: Problem, choice: Document, port: str | None, out: Path) -> sysid.Ide
 
     def read(log: tables.Source, columns: Mapping[str, str], rows: str = ":") -> records.Record:
         names, prefer = [*p.outputs, *p.inputs, *p.measured], board.preferred_variables(p)
-        got = logs.read_log(log, names, p.period, columns, rows, any_period=True, prefer=prefer)
+        got = read_log(log, names, p.period, columns, rows, any_period=True, prefer=prefer)
         for note in got.notes:
             print(note)
         return records.of(p, sources.name(log), got.values, got.period)
@@ -366,7 +356,7 @@ def _train(
         check_memory(model.problem, key, model.delays.max(), model.substeps)
     began = time.monotonic()
     result = dpc.train(model, inputs["seed"], aims)
-    policies.copy_model(out, home)
+    files.copy(out, ["model.json"], home)  # so that `home` can serve as an OUT
     policy = artifacts.save(home / "policy.json", inputs | asdict(result))
     print(f"Trained in {time.monotonic() - began:.0f} s; test loss {result.test_loss:.4g}")
     plots.training(home / "training.png", "Loss on simulated rollouts", result.history)
@@ -438,7 +428,7 @@ def _reference(p: Problem, region: Region, file: Where | None) -> Array:
     """The setpoints of an experiment, (time, tracked outputs): the file's, or the problem's."""
     if file:
         tracked = [name for name, y in p.outputs.items() if y.setpoints]
-        r = logs.read_reference(Path(file), tracked, p.period)
+        r = read_reference(Path(file), tracked, p.period)
     else:
         r = run_experiment.steps(p, region)
     slack = 1e-6 * np.abs(p.setpoints).max(axis=1)  # a replayed run holds float32 values

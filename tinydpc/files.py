@@ -7,7 +7,7 @@ user's. This module needs only the standard library, so that `make clean` instal
 import hashlib
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 LEDGER, HISTORY, RECORDINGS = ".tinydpc", "history", "recordings"
@@ -44,25 +44,23 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def write_together(contents: Mapping[Path, str | bytes]) -> None:
-    """Replace all of the files or, if one cannot be written, none. Unchanged ones are left.
+    """Replace all of these files of one folder or, if one cannot be written, none.
 
     Within an OUT, a model, a policy or a file that is not ours first goes into its history.
     """
-    drafts = {}
+    new = {path: it.encode() if isinstance(it, str) else it for path, it in contents.items()}
+    new = {path: it for path, it in new.items() if not path.exists() or path.read_bytes() != it}
+    folder = next(iter(contents)).parent.resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    if out := _out(folder):
+        keep([path for path in new if path.name in COSTLY or not is_ours(path)], out)
+        with (out / LEDGER).open("a", encoding="utf-8") as ledger:
+            for path, data in new.items():
+                print(digest(data), folder.relative_to(out) / path.name, file=ledger)
+    drafts = {path: path.with_name(f".{path.name}.{os.getpid()}") for path in new}
     try:
-        for path, content in contents.items():
-            data = content.encode() if isinstance(content, str) else content
-            if path.exists() and path.read_bytes() == data:
-                continue
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if out := _out(path.parent):
-                if path.exists() and (path.name in COSTLY or not is_ours(path)):
-                    keep(path, out)
-                name = path.parent.resolve().relative_to(out) / path.name
-                with (out / LEDGER).open("a", encoding="utf-8") as ledger:
-                    print(digest(data), name, file=ledger)
-            drafts[path] = path.with_name(f".{path.name}.{os.getpid()}")
-            drafts[path].write_bytes(data)
+        for path, draft in drafts.items():
+            draft.write_bytes(new[path])
         for path, draft in drafts.items():
             draft.replace(path)
     finally:
@@ -70,10 +68,10 @@ def write_together(contents: Mapping[Path, str | bytes]) -> None:
             draft.unlink(missing_ok=True)
 
 
-def copy_results(source: Path, target: Path) -> None:
-    """Copy a folder's model, policy, verdict and their plots, as far as it has them."""
-    present = [source / name for name in RESULTS if (source / name).exists()]
-    write_together({target / path.name: path.read_bytes() for path in present})
+def copy(folder: Path, names: Iterable[str], target: Path) -> None:
+    """Copy those of the named files that the folder has."""
+    present = [name for name in names if (folder / name).exists()]
+    write_together({target / name: (folder / name).read_bytes() for name in present})
 
 
 def next_number(folder: Path) -> str:
@@ -82,20 +80,19 @@ def next_number(folder: Path) -> str:
     return f"{max((int(n) for n in taken if n.isdecimal()), default=0) + 1:04}"
 
 
-def keep(path: Path, out: Path) -> None:
-    """Copy a file into a new folder of OUT's history. One of the RESULTS takes the others along."""
+def keep(paths: Sequence[Path], out: Path) -> None:
+    """Copy files of one folder into OUT's history, unless it has them. RESULTS go as a set."""
 
-    def is_new(file: Path) -> bool:
-        copies = (copy.read_bytes() for copy in out.glob(f"{HISTORY}/*/{file.name}"))
-        return file.exists() and file.read_bytes() not in copies
+    def is_new(path: Path) -> bool:
+        copies = (kept.read_bytes() for kept in out.glob(f"{HISTORY}/*/{path.name}"))
+        return path.exists() and path.read_bytes() not in copies
 
-    # A policy is of no use without its model, so a model that it would lose is kept once more.
-    if is_new(path) or (path.name == "model.json" and is_new(path.with_name("policy.json"))):
+    # A policy is of no use without its model, so it is kept before that is replaced.
+    bereft = [path.with_name("policy.json") for path in paths if path.name == "model.json"]
+    if names := {path.name for path in (*paths, *bereft) if is_new(path)}:
         folder = out / HISTORY / next_number(out / HISTORY)
-        if path.name in RESULTS:
-            copy_results(path.parent, folder)
-        write_atomically(folder / path.name, path.read_bytes())
-        print(f"{path.name} as it was is kept in {folder}")
+        copy(paths[0].parent, names if names.isdisjoint(RESULTS) else {*names, *RESULTS}, folder)
+        print(f"Kept in {folder}: the earlier {', '.join(sorted(names))}")
 
 
 def clean(folder: str) -> None:
@@ -104,7 +101,7 @@ def clean(folder: str) -> None:
     ours = {path for _, path in written(out) if path.is_relative_to(out) and is_ours(path)}
     ours = {p for p in ours if p.parent.name != RECORDINGS and p.parent.parent.name != HISTORY}
     for path in sorted(path for path in ours if path.name in COSTLY):
-        keep(path, out)
+        keep([path], out)
     for path in ours:
         path.unlink()
 

@@ -19,16 +19,11 @@ from tinydpc.problem import Problem, userplant
 from tinydpc.problem.settings import DeadTime
 
 FORMAT_VERSION = 2
-LOGS = {
-    "data": list,
-    "validate": object,
-    "rows": str | None,
-    "hashes": list,
-    "columns": dict,
-    "validate_columns": dict,
-}
+OPTIONS = {"validate": object, "columns": dict, "validate_columns": dict, "rows": str | None}
+LOGS = {"data": list, "hashes": list, **OPTIONS}
+MODEL = {"parameters": dict, "plant": str, "logs": LOGS, "recorded": dict, "simulated": bool}
 FILES = {  # the command that writes each, and the entries that later commands rely on
-    "model.json": ("identify", {"parameters": dict, "plant": str, "logs": LOGS, "recorded": dict}),
+    "model.json": ("identify", MODEL),
     "policy.json": ("train", {"controller": dict, "trained_from": dict, "seed": int, "ended": str}),
     "verification.json": ("verify", {"passed": bool, "checks": list, "report": str}),
 }
@@ -88,9 +83,14 @@ def current_model(p: Problem, out: Path) -> tuple[models.Model, Document]:
         raise InputError(f"{path} is stale: it is for another plant; run `tinydpc identify`")
     with reading(path):
         _require(fitted["parameters"], dict.fromkeys(p.parameters, int | float))
-        for value in (*fitted["parameters"].values(), *fitted.get("dead_time", {}).values()):
-            np.asarray_chkfinite(value, float)
-        return models.restore(p, fitted), fitted
+        model = models.restore(p, fitted)
+        for name in model.parameters.keys() - p.disturbances.keys():
+            np.asarray_chkfinite(fitted["parameters"][name], float)
+        if min(*np.asarray_chkfinite(model.delays), *model.errors.values(), 0) < 0:
+            raise ValueError("a dead time or a standard error is negative")
+        if not p.plant:  # a step tries the shape of each matrix
+            model.step(model.guess(), p.safe_input[:, None], model.parameters)
+        return model, fitted
 
 
 @reading(Path("policy.json"))
@@ -178,7 +178,7 @@ def _require(table: Document, kinds: Any) -> None:
     for key, kind in kinds.items():
         if isinstance(kind, dict):
             _require(table[key], kind)
-        elif not isinstance(table[key], kind):
+        elif not isinstance(table[key], kind) or (kind is int and table[key] < 0):
             raise TypeError(f"{key} cannot be {table[key]!r:.40}")
 
 

@@ -50,14 +50,9 @@ def new_home(out: Path) -> Path:
     return out / CANDIDATE if passed or policy.get("migrated") else out
 
 
-def copy_model(out: Path, home: Path) -> None:
-    """With OUT's model beside it, a policy's folder can serve as an OUT."""
-    files.write_atomically(home / "model.json", (out / "model.json").read_bytes())
-
-
 def promote(out: Path) -> None:
     """Move the candidate into OUT."""
-    copy_model(out, out / CANDIDATE)  # the model may have been fitted again to the same result
-    files.copy_results(out / CANDIDATE, out)
+    files.copy(out, ["model.json"], out / CANDIDATE)  # a later fit may have had the same result
+    files.copy(out / CANDIDATE, files.RESULTS, out)
     for name in files.RESULTS:
         (out / CANDIDATE / name).unlink(missing_ok=True)

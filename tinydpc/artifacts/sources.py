@@ -60,7 +60,7 @@ def preserve(choice: Document, out: Path) -> None:
     """Copy into the history each log that a later run would replace, for a later fit to use."""
     for log in (Path(log) for log in _every(choice) if isinstance(log, Path | str)):
         if files.is_ours(log) and log.parent.name != files.RECORDINGS:
-            files.keep(log, out)
+            files.keep([log], out)
 
 
 def simulated(logs: Document, old: Document, out: Path) -> bool:

@@ -12,7 +12,8 @@ from tinydpc.problem.schema import fill, nearest
 from tinydpc.problem.settings import UNBOUNDED
 from tinydpc.problem.settings import Problem as Problem
 
-DEFAULT = ROOT / "examples" / "aeropendulum" / "problem.toml"
+EXAMPLES = ROOT / "examples"
+DEFAULT = EXAMPLES / "aeropendulum" / "problem.toml"
 MAX_SIGNALS = 32
 MAX_WEIGHTS = 200_000
 MAX_MEMORY = 2e9  # bytes that a training step may hold, and so may verification
