@@ -68,7 +68,8 @@ def _training(key: str, *values: object) -> list[Size]:
 
 DEAD_TIMES = [Size(f"{n} samples of dead time", DELAYED.format(n)) for n in (20, 200)]
 WEIGHTS = _training("controller.hidden", [20, 12], [64, 48])
-RUNS = [Size(f"{n:,} runs", later=f"verify.runs = {n}\n") for n in (2000, 20_000)]
+# A little under the default, since ten times that would pass the limit on memory.
+RUNS = [Size(f"{n:,} runs", later=f"verify.runs = {n}\n") for n in (1500, 15_000)]
 HOLDS = [Size(f"nine levels of {n} s", AERO, later=f"experiment.hold = {n}\n") for n in (5, 50)]
 CASES = {
     "identify-length": Case("identify", _logs(HEATER)),
