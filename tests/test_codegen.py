@@ -232,9 +232,11 @@ def test_without_a_board_nothing_is_refused_and_the_report_gives_the_clock(tmp_p
         codegen.export(replace(DEFAULT, period=2.5e-6), tmp_path, board="due")
 
 
-def test_the_report_warns_of_a_network_too_steep_to_round_well(tmp_path):
-    assert "above 0.2%" not in str(codegen.export(DEFAULT, tmp_path))
-    assert "above 0.2%" in str(codegen.export(sample(steepness=10.0), tmp_path))
+def test_the_report_shows_the_error_of_a_network_too_steep_to_round_well(tmp_path):
+    assert codegen.export(DEFAULT, tmp_path).sampled_error < 0.002
+    report = codegen.export(sample(steepness=10.0), tmp_path)
+    assert report.sampled_error > 0.002
+    assert f"{100 * report.sampled_error:.3f}% of the input range" in str(report)
 
 
 def test_exporting_again_changes_nothing(tmp_path):

@@ -71,10 +71,16 @@ class Map:
         return np.split(columns, np.flatnonzero(np.diff(columns) > 1) + 1) if columns.size else []
 
     @cached_property
+    def columns(self) -> slice:
+        """The stretch of v that the map reads."""
+        read = np.flatnonzero(self.coefficients.any(axis=0))
+        return slice(read[0], read[-1] + 1) if read.size else slice(0)
+
+    @cached_property
     def halves(self) -> Array:
-        """The coefficients as 2^11 high + low, whose sums with v stay below 2^53."""
-        high = np.rint(self.coefficients / 2**11)
-        return np.vstack([high, self.coefficients - high * 2**11])
+        """Those columns as 2^11 high + low, whose sums with v stay below 2^53."""
+        high = np.rint(self.coefficients[:, self.columns] / 2**11)
+        return np.vstack([high, self.coefficients[:, self.columns] - high * 2**11])
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ class Twin:
 
     def _apply(self, m: Map, lanes: Mask | bool = True) -> Mask:
         """Write the rows of the map into v, and return where they were clipped."""
-        high, low = (m.halves @ self.v).astype(np.int64).reshape(2, len(m.shift), self.v.shape[1])
+        high, low = np.vsplit((m.halves @ self.v[m.columns]).astype(np.int64), 2)
         value = (((high << 11) + low) >> 32) + m.offset
         clipped = value.clip(-FULL >> m.shift, (FULL >> m.shift) - 1)
         np.copyto(self.v[m.first : m.first + len(value)], clipped << m.shift, where=lanes)
