@@ -70,7 +70,7 @@ WORK = 100_000  # steps x samples in a rollout
 FEWEST_STEPS = 500  # however long a rollout is
 GRADIENT_CLIP = 0.05  # on the norm, since one unstable rollout has a gradient of any size
 CHECKPOINTS = 8
-TOLERANCE = 0.1  # a later checkpoint wins unless its noisy validation loss is this much worse
+TOLERANCE = 0.02  # a later checkpoint wins unless its noisy validation loss is this much worse
 BLOW_UP = 0.5  # a validation loss that is this much worse than the lowest is rolled back...
 SLOWER, ROLLBACKS = 1 / 3, 5  # ...and the rate is multiplied by this, at most so many times
 
