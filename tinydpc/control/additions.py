@@ -66,7 +66,7 @@ def cost(
     error, du = (run.y - scenario.r) / y_unit, run.du / u_unit
     e = error * (1 - held)
     short = np.sign(np.sum(held * error, axis=0)) * e  # positive on the side where it was held
-    at_rest = emphasis.settling * _either(scenario, 1.0, recipe.FOR_MARGIN * emphasis.margins)
+    at_rest = emphasis.settling * _either(scenario, 1.0, recipe.FOR_MARGIN)
     stage = (
         total(q.absolute * q_r, np.abs(e)) * (recipe.MOVING + at_rest * scenario.steady)  # offset
         + total(q.settling, du**2) * (at_rest * scenario.quiet)  # chatter
@@ -119,6 +119,7 @@ def balance(
     if not knee:
         return cast(Tensor, paper + added + np.sum(penalties, axis=0))
     weight = 1.0 if scenario.held is None else np.where(scenario.held[0][0], recipe.FOR_HOLDS, 1.0)
+    weight = weight * _either(scenario, 1.0, emphasis.margins)
     cost = _either(scenario, 1.0, recipe.PACE) * paper + added
     limits = np.sum(
         emphasis.limits * _compress(scenario.counts * penalties, recipe.LIMIT_KNEE), axis=0

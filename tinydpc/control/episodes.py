@@ -65,7 +65,8 @@ class Episodes:
         late, boosted, burdened, judged = rng.multinomial(1, [*shares, 0], count).T > 0
         rigs = plants.draw(model, region, late, rng)
         shape, aim = rigs.offset.shape, recipe.BOOST * problem.verify.gain_margin
-        factor = np.where(rng.random(shape) < recipe.RAISED, aim * recipe.BEYOND, 1 / aim)
+        raised = recipe.RAISED if plants.stable(region) else 0.5
+        factor = np.where(rng.random(shape) < raised, aim * recipe.BEYOND, 1 / aim)
         rigs = replace(rigs, boost=boosted * (factor - 1))
         load_size = np.tile(load_size, count)
         load_size[-len(region.u) :, burdened] = heavy
