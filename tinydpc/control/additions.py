@@ -40,9 +40,8 @@ class Emphasis:
             share = np.where(reset, 1 / starts, (recipe.BUSY - 1) / later)
             allowed = self.aim * max(1 - model.problem.verify.limits_kept, 1e-3)
             error = np.minimum(broken @ share[:, None] / allowed - 1, recipe.PENALTY_JUMP)
-            self.limits = np.clip(
-                self.limits * np.exp(recipe.PENALTY_RATE * error), *recipe.PENALTY_RANGE
-            )
+            least, most = np.multiply(recipe.PENALTY_RANGE, recipe.BROKEN / self.aim)
+            self.limits = np.clip(self.limits * np.exp(recipe.PENALTY_RATE * error), least, most)
 
     def stress(self, missed: Collection[str]) -> None:
         """Answer the checks of a verdict that were missed."""

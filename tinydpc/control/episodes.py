@@ -67,7 +67,7 @@ class Episodes:
         shape, aim = rigs.offset.shape, recipe.BOOST * problem.verify.gain_margin
         raised = recipe.RAISED if plants.stable(region) else 0.5
         factor = np.where(rng.random(shape) < raised, aim * recipe.BEYOND, 1 / aim)
-        rigs = replace(rigs, boost=boosted * (factor - 1))
+        rigs = replace(rigs, boost=boosted * (factor ** rng.uniform(recipe.MILDEST, 1, shape) - 1))
         load_size = np.tile(load_size, count)
         load_size[-len(region.u) :, burdened] = heavy
 
