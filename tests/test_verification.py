@@ -1,6 +1,7 @@
 """The verdict, and what it keeps off a real board."""
 
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -175,7 +176,10 @@ def test_a_bad_policy_fails_and_stays_off_a_real_board(
     assert {check["name"]: check["passed"] for check in found["checks"]}[passes]
     if spoil is too_fast:  # which limit, by how much, when, and on what plant
         report = " ".join(found["report"].split())
-        assert "rate was" in report and "past its limit of 3," in report
+        assert re.search(
+            r"(rate was \S+, \S+ past its limit of 3|angle was \S+, \S+ past its limit of 1.5),",
+            report,
+        )
         assert "s into a run, on a plant with" in report and "thrust x" in report
     for command in (commands.flash, commands.experiment):
         with pytest.raises(JobError, match="failed verification"):

@@ -10,7 +10,7 @@ DELAYED = 0.3  # the share of plants whose delay is not the model's
 
 # ---- Plants that are there for margin: they must be stable, and their limits do not count ----
 OVERDELAYED = 0.15  # the share with more delay than is asked for
-BOOSTED = 0.1  # the share whose input moves are multiplied or divided...
+BOOSTED = 0.15  # the share whose input moves are multiplied or divided...
 BOOST = 4 / 3  # ...by this much more than the gain margin that is asked for: 2 for 1.5
 RAISED = 0.8  # the share that are multiplied, if the plant is stable and bears less gain well...
 BEYOND = 1.2  # ...and by this much more again, since a rollout hardly sees a slight oscillation
@@ -79,7 +79,7 @@ SLOWER, ROLLBACKS = 1 / 3, 5  # ...and the rate is multiplied by this, at most s
 BROKEN = 0.2  # of the runs that may break a limit, the share that the multipliers aim at
 PENALTY_RATE = 0.004  # the change of a multiplier's logarithm in a step with no limit broken
 PENALTY_JUMP = 30  # at most this many times that, the other way, in a step with many
-PENALTY_RANGE = (0.3, 6.0)  # some runs cannot be saved, and must not drown the other terms
+PENALTY_RANGE = (0.3, 20.0)  # some runs cannot be saved, and must not drown the other terms
 ROUNDS, ROUND = 3, 1 / 3  # further rounds of training, and their share of its steps and its rate
 STRESS = 3.0  # the factor on the multiplier of a criterion that a round has missed
 AIM = 0.5  # of the runs that may break a limit, the share at which a round is content

@@ -41,7 +41,7 @@ class Trials:
     moving: NDArray[np.bool_]  # had not come to rest by the end
     cost: float  # the mean of the plant file's own
     nearest: Incident | None  # to a limit, or furthest past one
-    restless: Incident  # the furthest from settled at the end
+    restless: Incident  # the first to run away, or else the furthest from settled at the end
 
 
 @np.errstate(all="ignore")
@@ -52,7 +52,7 @@ def run(model: models.Model, region: Region, c: Controller, rng: np.random.Gener
     unit, (low, high) = plants.clearance(model, region), np.hsplit(problem.state_limits, 2)
     broken, passed, lost = np.zeros((3, runs), bool)
     recent: list[tuple[Array, ...]] = []  # the last two rollouts
-    nearest, costs, allowed = None, [], problem.verify.offset
+    nearest, runaway, costs, allowed = None, None, [], problem.verify.offset
 
     def incident(severity: float, what: str, i: int, k: int) -> Incident:
         r, y, u, x = (np.concatenate(each)[..., i] for each in zip(*recent, strict=True))
@@ -69,7 +69,11 @@ def run(model: models.Model, region: Region, c: Controller, rng: np.random.Gener
         policy.seen.clear()
         recent = [*recent[-1:], (scenario.r[:, problem.tracked], now.y, now.u, now.x)]
         costs += [np.mean(additions.own_cost(model, now, scenario))] * (part < BUSY)
-        lost |= scenarios.ran_away(region, now.x).any(axis=(0, 1))
+        away = scenarios.ran_away(region, now.x).any(axis=1)
+        if away.any() and not runaway:
+            k, i = map(int, np.argwhere(away)[0])
+            runaway = incident(np.inf, "the plant had run away", i, k)
+        lost |= away.any(axis=0)
         passed |= ((now.x < low) | (now.x > high)).any(axis=(0, 1))
         beyond = np.fmax(scenario.low - now.x, now.x - scenario.high) / unit
         beyond = np.where((scenario.counts == 1) & ~np.isnan(beyond), beyond, -np.inf)
@@ -90,13 +94,14 @@ def run(model: models.Model, region: Region, c: Controller, rng: np.random.Gener
             offset = reachable * abs(error.mean(axis=0))[problem.regulated].max(axis=0, initial=0)
             swing = error.std(axis=0) - SIGMAS * region.noise / (2 * region.y_scale)
             swing = swing[problem.tracked].max(axis=0)
-            if max(offset.max(), swing.max()) <= allowed / 2 and episodes.now.hold.max() <= -length:
+            settled = np.all(lost | (np.maximum(offset, swing) <= allowed / 2))
+            if settled and episodes.now.hold.max() <= -length:
                 break
 
-    worst = np.maximum(offset, swing) + 1e3 * lost
+    worst = np.maximum(offset, swing)
     i = int(worst.argmax())
     what = f"the last error was {offset[i]:.2%} of the span, with a swing of {max(swing[i], 0):.2%}"
-    restless = incident(worst[i], "the plant had run away" if lost[i] else what, i, length - 1)
+    restless = runaway or incident(worst[i], what, i, length - 1)
     kept, moving, cost = ~broken & ~lost, (swing > allowed) & ~lost, float(np.mean(costs))
     return Trials(kept, kept & passed, lost, offset, moving, cost, nearest, restless)
 
