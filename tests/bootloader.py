@@ -34,7 +34,9 @@ class Bootloader:
         self.bad_writes, self.kept, self.touches, self.gpnvm = bad_writes, kept, 0, 0b010
         self.program, self._listening, self._command = None, False, b""
         self._bits_under_way = 0
-        self._latch, self._result, self._slow = bytearray(b"\xff" * PAGE), 0, False
+        self._latch, self._result = bytearray(b"\xff" * PAGE), 0
+        self._looked = threading.Event()
+        self._looked.set()
         self._cpu = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB)
         self._cpu.mem_map(0, 0x1000)
         self._cpu.mem_map(0x20000000, 0x10000)
@@ -66,6 +68,11 @@ class Bootloader:
         if seconds >= BOOT_BIT_SECONDS:
             os.write(self._theirs, b".#")
 
+    def notice_touch(self):
+        """While the host waits to have the chip erased: let the double look at the baud rate."""
+        self._looked.clear()
+        self._looked.wait(10)
+
     def _reset(self):
         self._bits_under_way, self._listening = 0, False
         if self.gpnvm & 0b010 or self.kept:
@@ -84,12 +91,11 @@ class Bootloader:
     def _take(self, count):
         data = b""
         while len(data) < count:
-            slow = termios.tcgetattr(self._theirs)[4] == termios.B1200
-            if slow and not self._slow:
+            if not self._looked.is_set() and termios.tcgetattr(self._theirs)[4] == termios.B1200:
                 self.touches += 1
                 self.flash[:], self.gpnvm = b"\xff" * FLASH_SIZE, 0
                 self.program, self._listening, self._command = None, True, b""
-            self._slow = slow
+                self._looked.set()
             if select.select([self._ours], [], [], 0.005)[0]:
                 data += os.read(self._ours, count - len(data))
             elif self._closing:

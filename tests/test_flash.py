@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -33,17 +32,14 @@ def due(monkeypatch):
 
         def sleep(seconds):
             if seconds == device.ERASE_SECONDS:
-                touches, deadline = chip.touches_seen, time.monotonic() + 10
-                while chip.touches == touches and time.monotonic() < deadline:
-                    time.sleep(0.01)
-                chip.touches_seen = chip.touches
+                chip.notice_touch()
             else:
                 chip.wait(seconds)
 
         monkeypatch.setattr(serial.Serial, "_update_dtr_state", set_dtr)
         monkeypatch.setattr(device, "time", SimpleNamespace(sleep=sleep))
         with Bootloader(**options) as chip:
-            chip.dtr_changes, chip.touches_seen = [], 0
+            chip.dtr_changes = []
             yield chip
 
     return make
