@@ -189,10 +189,12 @@ class Descent:
                 progress.show(step + 1, f"loss {np.mean(losses):.4g}")
             score = self.objective.score(optimiser.weights, self.validation)
             worse = (score - self.lowest) / (abs(self.lowest) or 1.0)
-            if sound < len(losses) / 2 or worse > recipe.BLOW_UP:
+            if sound < len(losses) / 2 or worse > max(recipe.BLOW_UP, tolerance):
                 self.rate, rollbacks = self.rate * recipe.SLOWER, rollbacks + 1
                 progress.close()
-                print(f"Training blew up, and is rolled back. The rate is now {self.rate:.2g}.")
+                print(
+                    f"The loss rose, so training is rolled back. Its rate is now {self.rate:.2g}."
+                )
                 optimiser, self.training = self.optimiser(), self.objective.data(TRAINING)
                 continue
             taken, done = self.history[-1][0] + until - done, until
@@ -237,7 +239,8 @@ def train(model: models.Model, seed: int = 0, shortfalls: Shortfalls | None = No
             why = f"to pass on {', '.join(failed)}" if failed else "to leave more room"
             print(f"Training goes on for round {len(rounds) + 1}, {why}.")
             descent.emphasis.stress(missed)
-            descent.run(round(recipe.ROUND * steps) + 1, recipe.ROUND, recipe.BLOW_UP)
+            price = recipe.PRICE if failed else recipe.TOLERANCE
+            descent.run(round(recipe.ROUND * steps) + 1, recipe.ROUND, price)
     except KeyboardInterrupt:
         ended = "interrupted"
     best = min(rounds, key=lambda each: each[0])[1] if rounds else descent.best

@@ -233,7 +233,7 @@ def spoil(monkeypatch, when, error=None):
 def test_a_blow_up_is_rolled_back_and_goes_on_at_a_lower_rate(write_problem, monkeypatch, capsys):
     spoil(monkeypatch, lambda call: call == 9)
     result = dpc.train(models.build(write_problem(BRIEF)))
-    assert "blew up, and is rolled back. The rate is now 0.005" in capsys.readouterr().out
+    assert "is rolled back. Its rate is now 0.0075" in capsys.readouterr().out
     assert result.ended == "finished" and result.history[-1][0] == 24
     assert result.history[-1][2] < result.history[2][2] < result.history[0][2]
 

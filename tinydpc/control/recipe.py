@@ -72,8 +72,8 @@ FEWEST_STEPS = 500  # however long a rollout is
 GRADIENT_CLIP = 0.05  # on the norm, since one unstable rollout has a gradient of any size
 CHECKPOINTS = 8
 TOLERANCE = 0.02  # a later checkpoint wins unless its noisy validation loss is this much worse
-BLOW_UP = 0.5  # a validation loss that is this much worse than the lowest is rolled back...
-SLOWER, ROLLBACKS = 1 / 3, 5  # ...and the rate is multiplied by this, at most so many times
+BLOW_UP = 0.06  # a validation loss that is this much worse than the lowest is rolled back...
+SLOWER, ROLLBACKS = 0.5, 10  # ...and the rate is multiplied by this, at most so many times
 
 # ---- Meeting the criteria ----
 BROKEN = 0.2  # of the runs that may break a limit, the share that the multipliers aim at
@@ -81,6 +81,7 @@ PENALTY_RATE = 0.004  # the change of a multiplier's logarithm in a step with no
 PENALTY_JUMP = 30  # at most this many times that, the other way, in a step with many
 PENALTY_RANGE = (0.3, 20.0)  # some runs cannot be saved, and must not drown the other terms
 ROUNDS, ROUND = 3, 1 / 3  # further rounds of training, and their share of its steps and its rate
+PRICE = 0.3  # the share by which a round may raise the loss, to pass a criterion
 STRESS = 3.0  # the factor on the multiplier of a criterion that a round has missed
 AIM = 0.5  # of the runs that may break a limit, the share at which a round is content
 
