@@ -15,7 +15,16 @@ from tinydpc import models
 from tinydpc.arrays import Array, Tensor, leaves, refill, total
 from tinydpc.autodiff import adamw, rules, soap
 from tinydpc.autodiff.replay import Program
-from tinydpc.control import additions, controller, default, paper, plants, recipe, scenarios
+from tinydpc.control import (
+    additions,
+    controller,
+    default,
+    paper,
+    plants,
+    recipe,
+    scenarios,
+    stability,
+)
 from tinydpc.control.additions import Emphasis
 from tinydpc.control.controller import Controller, Memory
 from tinydpc.control.episodes import Episodes
@@ -123,8 +132,10 @@ class Objective:
     def value(self, v: dict[str, Tensor]) -> dict[str, Tensor]:
         """v holds the weights, and the arrays of a scenario and of an emphasis."""
         scenario = refill(self.example, v)
-        run = rollout(self.model, self.region, self.design.controller(v), scenario)
-        value = loss(self.model, self.region, run, scenario, refill(self.plain, v))
+        c, emphasis = self.design.controller(v), refill(self.plain, v)
+        run = rollout(self.model, self.region, c, scenario)
+        value = loss(self.model, self.region, run, scenario, emphasis)
+        value = value + emphasis.margins * stability.penalty(self.model, self.region, c)
         return {"loss": value, "x": run.x} | leaves(run.end)
 
     def with_gradient(self, v: dict[str, Tensor]) -> dict[str, Tensor]:

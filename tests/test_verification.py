@@ -12,7 +12,7 @@ from scipy.stats import binomtest
 
 from tinydpc import ROOT, artifacts, commands, device, models, problem
 from tinydpc.aeroshield import board
-from tinydpc.control import default, plants
+from tinydpc.control import default, plants, stability
 from tinydpc.control.controller import Controller
 from tinydpc.errors import InputError, JobError
 from tinydpc.verify import margins, poles, trials, verdict
@@ -54,6 +54,13 @@ def test_poles_and_margins_match_the_closed_form(write_problem, k, gain, delay):
     )
     found = margins.measure(model, region, c)
     assert (found.gain.min(), found.delay.min()) == (gain, delay)
+
+
+@pytest.mark.parametrize(("k", "gain"), [(0.5, 1), (0.5, 0.2), (0.9, 3)])
+def test_the_linear_loop_s_growth_matches_the_closed_form(write_problem, k, gain):
+    model = models.build(write_problem("discrete = true", INTEGRATOR))
+    matrix = stability.loop(model, plants.widened(model), proportional(k), gain)
+    assert stability.growth(matrix, 50) == pytest.approx(np.log(abs(1 - gain * k)), abs=1e-6)
 
 
 def test_a_limit_cycle_behind_a_stable_rest_costs_the_margin(write_problem):

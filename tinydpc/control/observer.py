@@ -41,7 +41,7 @@ class Observer:
 
     def advance(self, estimate: Tensor, inputs: Sequence[Tensor]) -> Tensor:
         """The next prior, given u[k], u[k-1], ..."""
-        felt = (self.b * _share(self.delays - j) @ u for j, u in enumerate(inputs))
+        felt = (self.b * share(self.delays - j) @ u for j, u in enumerate(inputs))
         return sum(felt, self.a @ estimate)
 
     def beyond_delay(self, error: Tensor, sent: Array) -> Tensor:
@@ -49,7 +49,7 @@ class Observer:
         a, b, steps = self.a[: self.nx, : self.nx], self.b[: self.nx], int(self.delays.max())
         ages, response = np.arange(1, steps + 2), np.zeros((self.nx, sent.shape[0]))
         for k in range(steps):
-            response = a @ response + np.hstack([b * _share(self.delays - k - j) for j in ages])
+            response = a @ response + np.hstack([b * share(self.delays - k - j) for j in ages])
         ahead: Tensor = np.linalg.matrix_power(a, steps) @ error + response @ sent
         return ahead
 
@@ -59,7 +59,7 @@ class Observer:
         return np.asarray(np.linalg.lstsq(left, np.vstack([self.b @ u, y]), rcond=None)[0])
 
 
-def _share(late: Array) -> Array:
+def share(late: Array) -> Array:
     """How much of a command is felt in a sample that lies `late` samples from its dead time."""
     return np.asarray(np.maximum(1 - np.abs(late), 0))
 

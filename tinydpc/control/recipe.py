@@ -10,7 +10,7 @@ DELAYED = 0.3  # the share of plants whose delay is not the model's
 
 # ---- Plants that are there for margin: they must be stable, and their limits do not count ----
 OVERDELAYED = 0.15  # the share with more delay than is asked for
-BOOSTED = 0.15  # the share whose input moves are multiplied or divided...
+BOOSTED = 0.1  # the share whose input moves are multiplied or divided...
 BOOST = 4 / 3  # ...by this much more than the gain margin that is asked for: 2 for 1.5
 RAISED = 0.8  # the share that are multiplied, if the plant is stable and bears less gain well...
 BEYOND = 1.2  # ...and by this much more again, since a rollout hardly sees a slight oscillation
@@ -65,6 +65,12 @@ RELEASED = 0.01  # on the limits of a speed that a hold has just let go, which a
 FOR_HOLDS = 3.0  # on a rollout with a hold, whose high cost the knee would mute
 MOVING = 0.1  # the share of `absolute` that counts while the reference has just moved
 SHORT = 0.3  # the share of `release` on an error that is short of the reference, and not past it
+# Factors on the gain margin that is asked for, and the weight of the linear loop's growth at each.
+# The aim weighs less, since a very unstable plant cannot reach it.
+LINEAR_MARGINS = ((1.1, 0.05), (BOOST, 0.005))
+DECAY = 0.15  # in a settling time: the least that counts as dying out
+WATCHED = 8  # settling times after which only the slowest motion is left
+LONGEST_QUEUE = 100  # the matrix powers cost its cube; beyond it, only rollouts train the margin
 
 # ---- Training ----
 WORK = 100_000  # steps x samples in a rollout
