@@ -119,6 +119,7 @@ class Objective:
         build = paper.build if model.problem.controller.form == "paper" else default.build
         self.design = build(model, self.region, np.random.default_rng([seed, WEIGHTS]))
         self.first = self.design.controller(self.design.weights)
+        self.rests = stability.rests(model, self.region, self.first)
         self.plain = Emphasis.none(len(self.region.x))
         self.example = self.data(TRAINING).draw()
         first = self.design.weights | leaves(self.example) | leaves(self.plain)
@@ -135,7 +136,7 @@ class Objective:
         c, emphasis = self.design.controller(v), refill(self.plain, v)
         run = rollout(self.model, self.region, c, scenario)
         value = loss(self.model, self.region, run, scenario, emphasis)
-        value = value + emphasis.margins * stability.penalty(self.model, self.region, c)
+        value = value + emphasis.margins * stability.penalty(self.model, self.region, c, self.rests)
         return {"loss": value, "x": run.x} | leaves(run.end)
 
     def with_gradient(self, v: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -245,7 +246,8 @@ def train(model: models.Model, seed: int = 0, shortfalls: Shortfalls | None = No
         while shortfalls and ended == "finished" and isinstance(descent.training, Episodes):
             failed, missed = shortfalls(objective.design.controller(descent.best))
             rounds.append(((len(failed), len(missed), descent.last), descent.best))
-            if not missed or len(rounds) > (recipe.ROUNDS if failed else 1):
+            passes = min(key[0] for key, _ in rounds) == 0
+            if not missed or len(rounds) > (1 if passes else recipe.ROUNDS):
                 break
             why = f"to pass on {', '.join(failed)}" if failed else "to leave more room"
             print(f"Training goes on for round {len(rounds) + 1}, {why}.")

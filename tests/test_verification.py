@@ -59,7 +59,8 @@ def test_poles_and_margins_match_the_closed_form(write_problem, k, gain, delay):
 @pytest.mark.parametrize(("k", "gain"), [(0.5, 1), (0.5, 0.2), (0.9, 3)])
 def test_the_linear_loop_s_growth_matches_the_closed_form(write_problem, k, gain):
     model = models.build(write_problem("discrete = true", INTEGRATOR))
-    matrix = stability.loop(model, plants.widened(model), proportional(k), gain)
+    region, c = plants.widened(model), proportional(k)
+    matrix = stability.loop(model, region, c, stability.rests(model, region, c)[0], gain)
     assert stability.growth(matrix, 50) == pytest.approx(np.log(abs(1 - gain * k)), abs=1e-6)
 
 

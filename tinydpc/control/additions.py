@@ -65,7 +65,9 @@ def cost(
     error, du = (run.y - scenario.r) / y_unit, run.du / u_unit
     e = error * (1 - held)
     short = np.sign(np.sum(held * error, axis=0)) * e  # positive on the side where it was held
-    at_rest = emphasis.settling * _either(scenario, 1.0, recipe.FOR_MARGIN)
+    # With nothing to track, chatter is all that a plant for margin pays, and must not rule the law.
+    for_margin = recipe.FOR_MARGIN if problem.regulated else recipe.PACE
+    at_rest = emphasis.settling * _either(scenario, 1.0, for_margin)
     stage = (
         total(q.absolute * q_r, np.abs(e)) * (recipe.MOVING + at_rest * scenario.steady)  # offset
         + total(q.settling, du**2) * (at_rest * scenario.quiet)  # chatter

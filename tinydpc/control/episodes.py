@@ -118,7 +118,7 @@ class Episodes:
             scenario,
             low=scenario.low + np.minimum(excused, 0),
             high=scenario.high + np.maximum(excused, 0),
-            counts=now.judged * np.where((kinds == "zero") & held[0], recipe.RELEASED, 1.0),
+            counts=np.where((kinds == "zero") & held[0] | ~now.judged, recipe.UNJUDGED, 1.0),
             held=held[:, None] if np.any(kinds != "free") else None,
             judged=now.judged,
             joined=(k > 0) | ~now.state.reset,

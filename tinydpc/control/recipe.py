@@ -8,7 +8,7 @@ SIGMAS = 2  # a spread covers at least this many standard errors of the fit...
 WIDEST = 2.0  # ...up to this factor; a parameter that is known still less has little effect
 DELAYED = 0.3  # the share of plants whose delay is not the model's
 
-# ---- Plants that are there for margin: they must be stable, and their limits do not count ----
+# ---- Plants that are there for margin: they must be stable, and their limits hardly count ----
 OVERDELAYED = 0.15  # the share with more delay than is asked for
 BOOSTED = 0.1  # the share whose input moves are multiplied or divided...
 BOOST = 4 / 3  # ...by this much more than the gain margin that is asked for: 2 for 1.5
@@ -61,13 +61,12 @@ AFTER_RESET = 6  # times the usual margin, since the observer has yet to learn t
 LIMIT_KNEE = 0.5  # above it the limit penalty counts logarithmically: some runs are past saving
 OWN_COST = 6.0  # the usual size that the user's cost is given, if nothing is tracked beside it
 PACE, FOR_MARGIN = 0.2, 4.0  # on (2a) and on rest, for a plant that need only be stable
-RELEASED = 0.01  # on the limits of a speed that a hold has just let go, which are not judged
+UNJUDGED = 0.01  # on limits that verification does not judge, so that the law learns a way back
 FOR_HOLDS = 3.0  # on a rollout with a hold, whose high cost the knee would mute
 MOVING = 0.1  # the share of `absolute` that counts while the reference has just moved
 SHORT = 0.3  # the share of `release` on an error that is short of the reference, and not past it
-# Factors on the gain margin that is asked for, and the weight of the linear loop's growth at each.
-# The aim weighs less, since a very unstable plant cannot reach it.
-LINEAR_MARGINS = ((1.1, 0.05), (BOOST, 0.005))
+LINEAR_MARGIN = 1.12  # times the gain margin asked for, at which the linear loop must settle
+UNSTABLE = 0.04  # the weight of its growth in a settling time
 DECAY = 0.15  # in a settling time: the least that counts as dying out
 WATCHED = 8  # settling times after which only the slowest motion is left
 LONGEST_QUEUE = 100  # the matrix powers cost its cube; beyond it, only rollouts train the margin

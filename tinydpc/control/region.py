@@ -78,10 +78,7 @@ def survey(model: models.Model) -> Region:
             x_scale[i] = (state.range[1] - state.range[0]) / 2
     y_scale = np.abs(c) @ x_scale
     y_scale[problem.tracked] = r_scale
-    # Secants see through what matters only near rest, such as the steep middle of dry friction.
-    with np.errstate(all="ignore"):
-        secants = model.linearise(x, u, np.vstack([0.2 * x_scale, 0.01 * u_scale]))
-    a, b, c = secants if np.isfinite(secants[0]).all() else (a, b, c)
+    a, b, c = secants(model, x, u, x_scale, u_scale)
     noise = np.array([[y.noise] for y in problem.outputs.values()], float)
     start = rest(model, x)
     return Region(
@@ -105,6 +102,16 @@ def survey(model: models.Model) -> Region:
         wide_y=readings(model, steady_x, p),
         settling=settling,
     )
+
+
+@np.errstate(all="ignore")
+def secants(
+    model: models.Model, x: Array, u: Array, x_scale: Array, u_scale: Array
+) -> tuple[Array, Array, Array]:
+    """(A, B, C) that see through what matters only near rest, such as dry friction's middle."""
+    wide = model.linearise(x, u, np.vstack([0.2 * x_scale, 0.01 * u_scale]))
+    a, b, c = wide if np.isfinite(wide[0]).all() else model.linearise(x, u)
+    return a, b, c
 
 
 def _check_stiffness(model: models.Model, x: Array, u: Array) -> None:

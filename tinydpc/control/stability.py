@@ -5,28 +5,53 @@ later. Near the target the law is linear, so its growth can be had from powers o
 """
 
 from itertools import product
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from tinydpc import models
-from tinydpc.arrays import Scale, Tensor
-from tinydpc.control import observer, recipe
+from tinydpc.arrays import Array, Scale, Tensor, from_unit
+from tinydpc.control import controller, observer, recipe
 from tinydpc.control.controller import Controller
-from tinydpc.control.region import Region
+from tinydpc.control.region import Region, readings, secants
 
 
-def loop(model: models.Model, region: Region, c: Controller, gain: Scale) -> Tensor:
-    """The matrix that advances (x, s, q) about the middle setpoint, with `gain` on the inputs."""
-    (nx, nu), ns, ny = region.b.shape, c.update.shape[0], len(region.y)
-    n, nc = nx + ns + c.queue * nu, c.gains.shape[0] // nu
+class Rest(NamedTuple):
+    """The model linearised at one setpoint, and the controller's context there."""
+
+    a: Array
+    b: Array
+    c: Array
+    context: Array
+
+
+def rests(model: models.Model, region: Region, c: Controller) -> list[Rest]:
+    """At both ends of the setpoints. The gains are linear in the context, and lie between."""
+    if model.problem.controller.form == "paper" or c.queue * len(region.u) > recipe.LONGEST_QUEUE:
+        return []
+    found, nc = [], len(c.gains) // len(region.u)
+    for end in (-1.0, 1.0):
+        r = from_unit(np.full((1, 1), end), model.problem.setpoints)
+        x, u, _ = model.equilibrium(r, model.parameters, region.x, region.u)
+        y = readings(model, x, model.parameters)
+        memory, seen = controller.steady_memory(c, y, u), controller.scale_reference(c, y)
+        z = c.features @ np.vstack([memory.s, memory.q, *[seen] * (c.preview + 2), [1]])
+        slopes = secants(model, x, u, region.x_scale, region.u_scale)
+        found.append(Rest(*slopes, z[c.errors : c.errors + nc].clip(-1, 1)))
+    return found
+
+
+def loop(model: models.Model, region: Region, c: Controller, at: Rest, gain: Scale) -> Tensor:
+    """The matrix that advances (x, s, q) near the rest, with `gain` on the inputs."""
+    (nx, nu), ns, ny = at.b.shape, c.update.shape[0], len(at.c)
+    n = nx + ns + c.queue * nu
     x, s, q = np.split(np.eye(n), [nx, nx + ns])
-    y = region.c @ (region.x_scale * x) * (2 / np.diff(c.y_range))[:ny]
+    y = at.c @ (region.x_scale * x) * (2 / np.diff(c.y_range))[:ny]
     v = np.vstack([s, q, y, np.zeros((c.features.shape[1] - len(s) - len(q) - ny, n))])
-    u = np.eye(nu * nc)[nc - 1 :: nc] @ c.gains @ c.features @ v
+    u = np.kron(np.eye(nu), at.context.T) @ c.gains @ c.features @ v
     sent = [u, *q.reshape(c.queue, nu, n)]
     felt = sum(observer.share(model.delays - j)[:, None] * each for j, each in enumerate(sent))
-    moved = region.a @ (region.x_scale * x) + region.b @ (gain * np.diff(c.u_range) / 2 * felt)
+    moved = at.a @ (region.x_scale * x) + at.b @ (gain * np.diff(c.u_range) / 2 * felt)
     return np.concatenate([moved / region.x_scale, c.update @ np.concatenate([v, u]), u, q[:-nu]])
 
 
@@ -44,14 +69,12 @@ def growth(matrix: Tensor, samples: int) -> Tensor:
     return cast(Tensor, power + np.log(size[-1]) / 2 ** (len(size) - 2))
 
 
-def penalty(model: models.Model, region: Region, c: Controller) -> Scale:
+def penalty(model: models.Model, region: Region, c: Controller, places: list[Rest]) -> Tensor:
     """By how much the loop fails to die out in a settling time, with more or less gain."""
-    problem, nu = model.problem, len(region.u)
-    if problem.controller.form == "paper" or c.queue * nu > recipe.LONGEST_QUEUE:
-        return 0.0
+    factor = recipe.LINEAR_MARGIN * max(model.problem.verify.gain_margin, 1)
     settling, found = region.settling + c.queue, np.zeros(())
-    for (more, weight), sign, row in product(recipe.LINEAR_MARGINS, (1, -1), np.eye(nu)):
-        gain = (more * max(problem.verify.gain_margin, 1)) ** (sign * row[:, None])
-        rate = growth(loop(model, region, c, gain), recipe.WATCHED * settling)
-        found = found + weight * np.maximum(settling * rate + recipe.DECAY, 0.0)
+    for at, sign, row in product(places, (1, -1), np.eye(len(region.u))):
+        matrix = loop(model, region, c, at, factor ** (sign * row[:, None]))
+        rate = growth(matrix, recipe.WATCHED * settling)
+        found = found + recipe.UNSTABLE * np.maximum(settling * rate + recipe.DECAY, 0.0)
     return found

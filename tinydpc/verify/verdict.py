@@ -10,7 +10,7 @@ from tinydpc import dpc, models
 from tinydpc.arrays import Array
 from tinydpc.control import default, plants, recipe
 from tinydpc.control.controller import Controller
-from tinydpc.control.region import Region
+from tinydpc.control.region import Region, survey
 from tinydpc.export import fixed, twin
 from tinydpc.verify import margins, poles, trials
 from tinydpc.verify.margins import LoadStep, Margins
@@ -162,7 +162,9 @@ def shortfalls(model: models.Model, seed: int, c: Controller) -> tuple[list[str]
     aims = {
         "limits kept": np.mean(~found.trials.kept) <= recipe.AIM * (1 - criteria.limits_kept),
         "steady offset": found.trials.offset.max() <= criteria.offset / 2,
-        "gain margin": found.margins.gain.min() >= recipe.BOOST * criteria.gain_margin - 1e-9,
+        # Pressing for a margin that an unstable plant cannot have would cost it its limits.
+        "gain margin": found.margins.gain.min() >= recipe.BOOST * criteria.gain_margin - 1e-9
+        or not plants.stable(survey(model)),
     }
     missed = [k.name for k in found.checks if not (k.passed and aims.get(k.name, True))]
     return found.failed, missed
