@@ -111,7 +111,7 @@ HELD = column(1, 0, 0)
         ("settling = 2", {"quiet": HELD[::-1, 0]}, (0.3 + 2 * 0.4**2) / 3),
         ("absolute = 2", {"steady": HELD[::-1, 0]}, (0.3 + 2 * (0.1 * 0.8 + 0.1)) / 3),
         # Held above the reference: -0.2 is past it, and 0.1 is short of it.
-        ("release = 2", {"held": HELD}, (0.05 + 2 * (0.2 + 0.3 * 0.1)) / 3),
+        ("release = 2", {"held": HELD}, (0.05 + 2 * (0.2 + 0.6 * 0.1)) / 3),
         ("state_limits = 2", {}, (0.3 + 2 * 0.1) / 3),
         ("state_limits = 2, margin = 0.1", {}, (0.3 + 2 * 0.15) / 3),
         ("knee = 0.05", {}, 0.05 * np.log(1 + 0.1 / 0.05)),

@@ -46,8 +46,8 @@ class Emphasis:
     def stress(self, missed: Collection[str]) -> None:
         """Answer the checks of a verdict that were missed."""
         if "limits kept" in missed:
-            self.aim /= recipe.STRESS
-            self.limits *= recipe.STRESS
+            self.aim /= recipe.LIMIT_STRESS
+            self.limits *= recipe.LIMIT_STRESS
         if {"gain margin", "delay margin", "poles", "heavy load", "settling"} & set(missed):
             self.margins *= recipe.STRESS
         if {"steady offset", "poles", "settling"} & set(missed):

@@ -64,7 +64,7 @@ PACE, FOR_MARGIN = 0.2, 4.0  # on (2a) and on rest, for a plant that need only b
 UNJUDGED = 0.01  # on limits that verification does not judge, so that the law learns a way back
 FOR_HOLDS = 3.0  # on a rollout with a hold, whose high cost the knee would mute
 MOVING = 0.1  # the share of `absolute` that counts while the reference has just moved
-SHORT = 0.3  # the share of `release` on an error that is short of the reference, and not past it
+SHORT = 0.6  # the share of `release` on an error that is short of the reference, and not past it
 LINEAR_MARGIN = 1.12  # times the gain margin asked for, at which the linear loop must settle
 UNSTABLE = 0.04  # the weight of its growth in a settling time
 DECAY = 0.15  # in a settling time: the least that counts as dying out
@@ -87,7 +87,8 @@ PENALTY_JUMP = 30  # at most this many times that, the other way, in a step with
 PENALTY_RANGE = (0.3, 20.0)  # some runs cannot be saved, and must not drown the other terms
 ROUNDS, ROUND = 3, 1 / 3  # further rounds of training, and their share of its steps and its rate
 PRICE = 0.3  # the share by which a round may raise the loss, to pass a criterion
-STRESS = 3.0  # the factor on the multiplier of a criterion that a round has missed
+STRESS = 3.0  # the factor on the multiplier of a criterion that a round has missed...
+LIMIT_STRESS = 1.7  # ...and on that of the limits, which adjusts itself further and costs tracking
 AIM = 0.5  # of the runs that may break a limit, the share at which a round is content
 
 
