@@ -233,7 +233,7 @@ Shortfalls = Callable[[Controller], tuple[Collection[str], Collection[str]]]
 def train(model: models.Model, seed: int = 0, shortfalls: Shortfalls | None = None) -> Trained:
     """Minimise the loss. If `shortfalls` finds any, go on with more emphasis on them.
 
-    A missed aim gets one more round, and a failed criterion several.
+    A missed aim gets one more round. A failed criterion gets several, one from new weights.
     Of the rounds, the one with the fewest shortfalls is kept, and of those the lowest loss.
     """
     objective = Objective(model, seed)
@@ -251,6 +251,12 @@ def train(model: models.Model, seed: int = 0, shortfalls: Shortfalls | None = No
                 break
             why = f"to pass on {', '.join(failed)}" if failed else "to leave more room"
             print(f"Training goes on for round {len(rounds) + 1}, {why}.")
+            if len(rounds) == recipe.AFRESH:  # it may be stuck, as where an input stays saturated
+                history, descent = descent.history, Descent(Objective(model, seed + recipe.OTHER))
+                descent.run(steps, recipe.SLOWER, recipe.TOLERANCE)
+                done = history[-1][0]
+                descent.history = history + [(done + k, a, b) for k, a, b in descent.history]
+                continue
             descent.emphasis.stress(missed)
             price = recipe.PRICE if failed else recipe.TOLERANCE
             descent.run(round(recipe.ROUND * steps) + 1, recipe.ROUND, price)

@@ -259,7 +259,7 @@ def test_the_round_with_the_fewest_shortfalls_is_kept(write_problem, monkeypatch
 
     monkeypatch.setattr(additions.Emphasis, "stress", lambda _, missed: stressed.append(missed))
     result = dpc.train(models.build(write_problem(BRIEF)), 0, shortfalls)
-    assert stressed == [["gain margin"]] * 3
+    assert stressed == [["gain margin"]] * 2  # and between them a round from new weights
     kept = [np.array_equal(result.controller.gains, c.gains) for c in seen]
     assert kept == [False, True, False, False]
 

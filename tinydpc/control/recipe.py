@@ -86,6 +86,7 @@ PENALTY_RATE = 0.004  # the change of a multiplier's logarithm in a step with no
 PENALTY_JUMP = 30  # at most this many times that, the other way, in a step with many
 PENALTY_RANGE = (0.3, 20.0)  # some runs cannot be saved, and must not drown the other terms
 ROUNDS, ROUND = 3, 1 / 3  # further rounds of training, and their share of its steps and its rate
+AFRESH, OTHER = 2, 2**32  # after so many failed rounds, start again with this added to the seed
 PRICE = 0.3  # the share by which a round may raise the loss, to pass a criterion
 STRESS = 3.0  # the factor on the multiplier of a criterion that a round has missed...
 LIMIT_STRESS = 1.7  # ...and on that of the limits, which adjusts itself further and costs tracking
