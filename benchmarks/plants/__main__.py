@@ -45,7 +45,7 @@ class Row:
     def cells(self) -> list[str]:
         """A loss is one that shows in the three digits that are printed."""
         ours, baseline = f"{self.ours:.3g}", f"{self.baseline:.3g}"
-        ratio = f"{self.ours / self.baseline:.2f}" if self.baseline > 0 else ""
+        ratio = f"{self.ours / self.baseline:.2f}" if self.baseline > 1e-12 else ""
         marks = ["**loss**"] if float(ours) > float(baseline) else []
         marks += [] if self.within else ["**out of bounds**"]
         return [self.figure.label, ours, baseline, ratio, f"{self.bound:.4g}", ", ".join(marks)]
